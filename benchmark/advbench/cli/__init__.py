@@ -1,0 +1,33 @@
+"""The command line: parsing and display. Commands import the rest of advbench only when they run."""
+
+import pkgutil
+import signal
+from importlib import import_module
+from typing import Any
+
+import click
+
+from advbench.cli import commands
+from advbench.errors import InputError, TrainingError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (InputError, TrainingError, OSError) as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
+        except KeyboardInterrupt:
+            click.echo("Stopped. The same command carries on from here.", err=True)
+            ctx.exit(128 + signal.SIGINT)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="advbench")
+def main() -> None:
+    """Train a defense, attack it, and publish the table."""
+
+
+for _module in pkgutil.iter_modules(commands.__path__):
+    main.add_command(import_module(f"{commands.__name__}.{_module.name}").command)

@@ -1,0 +1,30 @@
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import click
+
+from advbench.cli.display import exit_on_failures, print_rows
+from advbench.cli.options import attack_options, json_option, model_options, request_from, training_options
+
+
+@click.command("run")
+@training_options
+@model_options
+@attack_options
+@json_option
+def command(as_json: bool, **options: Any) -> None:
+    """Train (or reuse) each defense, attack it, and update the boards."""
+    from advbench.runs.execute import run
+
+    # Users' models print as they load, and standard output is for the result.
+    with redirect_stdout(sys.stderr):
+        done = run(request_from(options))
+    if as_json:
+        click.echo(json.dumps(done.rows, indent=1))
+    elif done.rows:
+        print_rows(done.rows)
+    for path in done.paths:
+        click.echo(f"Board: {path}", err=True)
+    exit_on_failures(done.failures)

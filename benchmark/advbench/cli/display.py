@@ -1,0 +1,59 @@
+"""Tables and outcomes on the terminal. Users' text is never read as markup."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import click
+
+from advbench.errors import InputError
+
+
+def print_table(
+    header: Sequence[str], lines: Iterable[Sequence[str]], *, title: str = "", numbers_from: int = 99
+) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(box=box.SIMPLE_HEAD, title=title or None, title_justify="left", pad_edge=False, collapse_padding=True)
+    for place, name in enumerate(header):
+        numeric = place >= numbers_from
+        table.add_column(name, justify="right" if numeric else "left", no_wrap=numeric, overflow="fold")
+    for line in lines:
+        table.add_row(*line)
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 220
+    console.print(table)
+
+
+def print_rows(rows: Sequence[Mapping[str, Any]]) -> None:
+    from advbench.leaderboard.board_file import attack_columns
+    from advbench.options import format_eps
+
+    scores = ["clean", *attack_columns([dict(row) for row in rows]), "worst"]
+
+    def line(row: Mapping[str, Any]) -> list[str]:
+        varied = {"eps": format_eps(row["eps"]), "seed": row["seed"]}
+        extras = [f"{name}={value}" for name, value in varied.items() if len({each[name] for each in rows}) > 1]
+        name = " ".join(filter(None, [row["defense"], row["options"], *extras]))
+        numbers = ["" if row.get(column) is None else f"{row[column]:.1f}" for column in scores]
+        return [
+            name,
+            row["flags"],
+            *numbers,
+            f"{row['worst_low']:.1f}–{row['worst_high']:.1f}",
+            f"{row['passes']:,.0f}",
+        ]
+
+    first, ranked = rows[0], sorted(rows, key=lambda row: (row["eps"], -row["worst"]))
+    radii = ", ".join(dict.fromkeys(format_eps(row["eps"]) for row in ranked))
+    title = f"Accuracy (%) on {first['n']:,} images of {first['dataset']}, {first['norm']} {radii}"
+    print_table(["defense", "flags", *scores, "95% interval", "passes"], map(line, ranked), title=title, numbers_from=2)
+
+
+def exit_on_failures(failures: Mapping[str, Exception]) -> None:
+    for title, error in failures.items():
+        click.echo(f"Error: {title} failed: {error}", err=True)
+    if failures:
+        raise SystemExit(2 if all(isinstance(error, InputError) for error in failures.values()) else 1)

@@ -1,0 +1,152 @@
+"""Faster copies of a model to search on. A copy is used only if its outputs and gradients agree with the original's.
+
+The choice follows from the hardware and the model's size, not from a stopwatch: a timing depends on the machine's
+load, and a verdict must not.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from advbench.evaluation.classifier import Classifier
+from advbench.hardware import has_fast_bfloat16
+from advbench.layers import multiply_adds, trace_layers
+from advbench.randomness import Randomness
+
+BFLOAT16_PAYS_FROM_MULTIPLY_ADDS = 1_000_000
+SPEEDUPS = ("fold-batchnorm", "channels-last", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Copies:
+    """`precise` matches `plain` to float32 rounding. `rough` is the fastest, and errs by `error` of the logits' range."""
+
+    plain: Classifier
+    precise: Classifier
+    rough: Classifier
+    error: float = 0.0
+    speedups: tuple[str, ...] = ()
+
+
+class _InFormat(nn.Module):
+    """Runs a model, and its `sample_logits` if it has one, on channels-last images and perhaps under autocast."""
+
+    def __init__(self, model: nn.Module, *, autocast: bool) -> None:
+        super().__init__()
+        self.model, self.autocast = model, autocast
+        if hasattr(model, "sample_logits"):
+            self.sample_logits = lambda images, draws: self._run(model.sample_logits, images, draws)
+
+    def _run(self, function: Any, images: Tensor, *more: int) -> Any:
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.autocast):
+            return function(images.to(memory_format=torch.channels_last), *more)
+
+    def forward(self, images: Tensor) -> Any:
+        return self._run(self.model, images)
+
+
+class _InFloat32(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            return self.layer(features.float())
+
+
+def _fold_batchnorm(model: nn.Module, images: Tensor) -> nn.Module | None:
+    calls = trace_layers(model, images[:1])
+    uses = Counter(call.path for call in calls)
+    pairs = [
+        (first, second)
+        for first, second in pairwise(calls)
+        if (type(first.layer), type(second.layer)) == (nn.Conv2d, nn.BatchNorm2d)
+        and first.output is second.input
+        and uses[first.path] == uses[second.path] == 1
+        # In a pre-activation network a convolution's output also feeds a shortcut, and both sit in different blocks.
+        and first.path.rpartition(".")[0] == second.path.rpartition(".")[0]
+    ]
+    if not pairs:
+        return None
+    twin: Any = copy.deepcopy(model)
+    for convolution, norm in pairs:
+        folded = fuse_conv_bn_eval(twin.get_submodule(convolution.path), twin.get_submodule(norm.path))
+        twin.set_submodule(convolution.path, folded.requires_grad_(False))
+        twin.set_submodule(norm.path, nn.Identity())
+    return twin
+
+
+def _channels_last(model: nn.Module, _images: Tensor) -> nn.Module | None:
+    twin: Any = copy.deepcopy(model)
+    return _InFormat(twin.to(memory_format=torch.channels_last), autocast=False)
+
+
+def _bfloat16(model: nn.Module, images: Tensor) -> nn.Module | None:
+    calls = trace_layers(model, images[:1])
+    if not has_fast_bfloat16(images.device) or multiply_adds(calls) < BFLOAT16_PAYS_FROM_MULTIPLY_ADDS:
+        return None
+    twin = copy.deepcopy(model)
+    *body, head = [call for call in calls if not isinstance(call.layer, nn.BatchNorm2d)]
+    for call in body:
+        twin.get_submodule(call.path).bfloat16()
+    # Rounding the logits themselves would be the largest error of all.
+    twin.set_submodule(head.path, _InFloat32(twin.get_submodule(head.path)))
+    if isinstance(twin, _InFormat):
+        twin = twin.model
+    return _InFormat(twin, autocast=True)
+
+
+def _respond(model: Classifier, images: Tensor, randomness: Randomness) -> tuple[Tensor, Tensor]:
+    """The logits, and the gradient of a fixed mixture of them."""
+    point = images.clone().requires_grad_()
+    logits = model(point, randomness)[0]
+    if not logits.requires_grad:
+        return logits, torch.zeros_like(images)
+    mixture = randomness.normal(logits.shape[1]).to(logits.dtype)
+    (gradient,) = torch.autograd.grad(logits, point, mixture, materialize_grads=True)
+    return logits.detach(), gradient
+
+
+def _disagreement(response: tuple[Tensor, Tensor], truth: tuple[Tensor, Tensor]) -> tuple[float, float]:
+    """The largest error in a logit, as a share of the logits' range, and the relative error of the gradient."""
+    logits, gradient = (part.nan_to_num(0, 0, 0) for part in response)
+    true_logits, true_gradient = (part.nan_to_num(0, 0, 0) for part in truth)
+    spread = (true_logits.amax(1) - true_logits.amin(1)).clamp_min(1e-30)
+    logit_error = ((logits - true_logits).abs().amax(1) / spread).max()
+    return float(logit_error), float((gradient - true_gradient).norm() / true_gradient.norm().clamp_min(1e-30))
+
+
+def accelerate(plain: Classifier, images: Tensor, randomness: Randomness, allowed: Sequence[str]) -> Copies:
+    steps: dict[str, tuple[Callable[[nn.Module, Tensor], nn.Module | None], float, float]] = {
+        "fold-batchnorm": (_fold_batchnorm, 1e-3, 0.05),
+        "channels-last": (_channels_last, 1e-3, 0.05),
+        "bfloat16": (_bfloat16, 0.03, 0.3),
+    }
+    precise = rough = plain
+    error, speedups, truth = 0.0, [], None
+    for name in (name for name in steps if name in allowed and plain.dtype == torch.float32):
+        transform, logit_tolerance, gradient_tolerance = steps[name]
+        try:
+            module = transform(precise.module, images)
+            if module is None:
+                continue
+            truth = truth or _respond(plain, images, randomness)
+            candidate = Classifier(module, plain.randomized, plain.meter)
+            candidate.dtype = torch.float32
+            logit_error, gradient_error = _disagreement(_respond(candidate, images, randomness), truth)
+        except Exception:
+            # Users' models may refuse to be copied or reformatted in any number of ways. The original always works.
+            continue
+        if logit_error <= logit_tolerance and gradient_error <= gradient_tolerance:
+            rough, error = candidate, logit_error
+            precise = precise if name == "bfloat16" else candidate
+            speedups.append(name)
+    return Copies(plain, precise, rough, error, tuple(speedups))

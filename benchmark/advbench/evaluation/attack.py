@@ -1,0 +1,65 @@
+"""The contracts of attacks and suites."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from advbench.options import Configurable, changed_options
+from advbench.randomness import Randomness
+from advbench.threat import Threat
+
+
+class Attack(Configurable):
+    """Proposes one image for each input, and reports no accuracy: the judge does that."""
+
+    version: ClassVar[int] = 1
+    black_box: ClassVar[bool] = False
+    """If true, the attack gets an `Oracle`, which has no gradients to give, in place of the `Target`."""
+    ranks: ClassVar[bool] = False
+    """True for a white-box search thorough enough to put a model on the overall board."""
+    surrogate: ClassVar[str | None] = None
+    """The architecture to train as `target.surrogate`, unless the user brings a model."""
+    needs_spare: ClassVar[bool] = False
+    """True if the attack calls `target.spare()`. Its results then depend on those images too."""
+    escalates: ClassVar[bool] = False
+    """True if the attack tries harder for flags already in `target.flags`. Every chunk then gets every flag."""
+    chunk_size: ClassVar[int] = 250
+    """How many test images make one call, and so one unit of resuming and sharding."""
+
+    def applies(self, target: Any) -> bool:
+        """Where this is false, the attack's column stays empty."""
+        return True
+
+    def __call__(self, target: Any, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Suite:
+    """A list of attacks. As a mapping, it gives the attack behind each column."""
+
+    name: str
+    attacks: Sequence[str] | Mapping[str, str]
+    description: str = ""
+
+    @property
+    def columns(self) -> dict[str, str]:
+        return dict(self.attacks) if isinstance(self.attacks, Mapping) else {name: name for name in self.attacks}
+
+
+@dataclass(frozen=True)
+class Search:
+    """An attack with its options, on the model or on one of its views."""
+
+    attack: Attack
+    view: str = ""
+
+    @property
+    def name(self) -> str:
+        return f"{self.attack.name}@{self.view}" if self.view else self.attack.name
+
+    @property
+    def options(self) -> list[str]:
+        return changed_options(self.attack, type(self.attack)(), f"{self.attack.name}.")

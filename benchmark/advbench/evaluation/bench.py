@@ -1,0 +1,262 @@
+"""One model on the bench: it is probed once, then attacked and judged a chunk of images at a time."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advbench.data.image_set import ImageSet
+from advbench.errors import InputError, PluginError, unknown
+from advbench.evaluation.acceleration import SPEEDUPS, Copies, accelerate
+from advbench.evaluation.attack import Attack, Search
+from advbench.evaluation.classifier import Batcher, Classifier, Meter, as_module, frozen, join
+from advbench.evaluation.judge import Judge, Verdicts, check_candidates, is_standing
+from advbench.evaluation.probes import first_look, probe_gradients
+from advbench.evaluation.readout import is_saturated, unsaturate
+from advbench.evaluation.target import Target
+from advbench.evaluation.views import View, build_views
+from advbench.hardware import is_out_of_memory
+from advbench.randomness import Randomness, derive_seed, preserving_global_state, seed_everything
+from advbench.threat import Threat
+
+PROBE_IMAGES = 8
+PIXELS_PER_CHUNK = 2**24
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one attack, or none, did to one chunk."""
+
+    verdicts: Verdicts
+    flags: frozenset[str]
+    passes: int
+    seconds: float
+
+
+def chunks_of(images: ImageSet, size: int) -> list[range]:
+    """Chunks depend on the images and the attack alone, never on the batch size or the number of workers."""
+    size = min(size, max(16, PIXELS_PER_CHUNK // math.prod(images.shape)))
+    return [range(start, min(start + size, len(images))) for start in range(0, len(images), size)]
+
+
+def default_batch_size(shape: Sequence[int], device: torch.device) -> int:
+    # A CPU is fastest when a batch's activations stay in its cache, and a GPU when it has plenty to do.
+    pixels = 2**23 if device.type == "cuda" else 2**18
+    return min(2048, max(8, pixels // math.prod(shape[1:])))
+
+
+class Bench:
+    """`views` holds registered views, which apply where they fit, and `stand_ins` the caller's own modules."""
+
+    def __init__(
+        self,
+        model: Any,
+        test_set: ImageSet,
+        seed: int,
+        device: torch.device,
+        *,
+        batch_size: int | None = None,
+        views: Sequence[View] = (),
+        stand_ins: Mapping[str, Any] | None = None,
+        spare: Callable[[], ImageSet | None] = lambda: None,
+        speedups: Sequence[str] = SPEEDUPS,
+    ) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise InputError(f"The batch size must be at least 1, not {batch_size}.")
+        began = time.perf_counter()
+        self.test_set, self.seed, self.device, self.allowed_speedups = test_set, seed, device, speedups
+        self.model = as_module(model, device)
+        self.meter, self._spare = Meter(), spare
+        self.batcher = Batcher(batch_size or default_batch_size(test_set.shape, device))
+        self._modules = [self.model]
+        self._clean: dict[int, tuple[Tensor, ...]] = {}
+        with self.running():
+            built = build_views(self.model, views)
+        searched = [name for name, (_, used) in built.items() if all(view.searched for view in used)]
+        modules = {name: module for name, (module, _) in built.items()}
+        modules |= {name: as_module(module, device) for name, module in (stand_ins or {}).items()}
+        self._modules += modules.values()
+        with self.running():
+            self._sample, labels = test_set.batch(range(PROBE_IMAGES), device)
+            target = self._shrinking(lambda: self._target_for(self.model))
+            self._check_labels(target.classes)
+            probed = target._copies.precise
+            target.flags.update(
+                self._shrinking(lambda: probe_gradients(probed, self._sample, labels[: len(self._sample)]))
+            )
+            copies = {name: self._prepare(module) for name, module in modules.items()}
+        self.judge, self.speedups = target._judge, target._copies.speedups
+        self.target = replace(target, _views=copies, searched_views=(*searched, *(stand_ins or {})), spare=self.spare)
+        self.setup_passes, self.setup_seconds = self.meter.passes, time.perf_counter() - began
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The state in which models are called, whatever the caller's was. Afterwards theirs is back."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            stack.enter_context(preserving_global_state(self.device))
+            for module in self._modules:
+                stack.enter_context(frozen(module))
+            yield
+
+    def _shrinking(self, probe: Callable[[], Any]) -> Any:
+        """Run a probe on the sample, or on less of it if even that does not fit in memory."""
+        while True:
+            try:
+                return probe()
+            except (RuntimeError, MemoryError) as error:
+                if len(self._sample) == 1 or not is_out_of_memory(error):
+                    raise
+                self._sample = self._sample[: len(self._sample) // 2]
+                self.batcher.size = len(self._sample)
+
+    def _check_labels(self, classes: int) -> None:
+        if int(self.test_set.labels.max()) >= classes:
+            raise InputError(
+                f"The labels go up to {int(self.test_set.labels.max())}, but the model has only {classes} classes. "
+                "Check that the model and the data belong together, and that labels start at 0."
+            )
+
+    def _accelerated(self, real: Classifier, outputs: Tensor) -> Copies:
+        if is_saturated(outputs):
+            module = unsaturate(real.module, self._sample.to(real.dtype))
+            real = Classifier(module, real.randomized, self.meter)
+        return accelerate(real, self._sample, Randomness.for_images(self._sample, 0), self.allowed_speedups)
+
+    def _prepare(self, module: nn.Module) -> Copies:
+        return self._accelerated(*first_look(module, self._sample, self.meter))
+
+    def _target_for(self, module: nn.Module) -> Target:
+        real, outputs = first_look(module, self._sample, self.meter)
+        found = {"randomized": real.randomized, "saturated-outputs": is_saturated(outputs)}
+        flags = {flag for flag, present in found.items() if present}
+        judge, copies = Judge(real, self.batcher), self._accelerated(real, outputs)
+        return Target(module, outputs.shape[1], flags, judge, self.batcher, copies, self._prepare)
+
+    def surrogate(self, model: Any) -> Target:
+        module = as_module(model, self.device)
+        self._modules.append(module)
+        with self.running():
+            target = self._target_for(module)
+        if target.classes != self.target.classes:
+            raise InputError(f"The surrogate has {target.classes} classes, and the model {self.target.classes}.")
+        return target
+
+    def spare(self, count: int) -> tuple[Tensor, Tensor] | None:
+        images = self._spare()
+        if images is None:
+            return None
+        order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+        return images.batch(order[:count], self.device)
+
+    def target_of(self, search: Search, surrogate: Target | None = None, **changes: Any) -> Any:
+        """What the attack is handed: the target, one of its views, or an oracle."""
+        target = replace(self.target, surrogate=surrogate, **changes)
+        if search.view:
+            if search.view not in target.views:
+                raise unknown("view of this model", search.view, target.views)
+            target = target.views[search.view]
+        return target.oracle() if search.attack.black_box else target
+
+    def clean(self, rows: range) -> Outcome:
+        """The verdicts on the unperturbed images. The first chunk also carries the cost of the probes."""
+        began, passes = time.perf_counter(), self.meter.passes
+        with self.running():
+            images, labels = self.test_set.batch(rows, self.device)
+            verdicts = self._clean_verdicts(rows, images, labels, Randomness.for_images(images, self.seed))
+        setup = (self.setup_passes, self.setup_seconds) if rows.start == 0 else (0, 0.0)
+        spent = setup[0] + self.meter.passes - passes, setup[1] + time.perf_counter() - began
+        return Outcome(verdicts, frozenset(self.target.flags), *spent)
+
+    def _clean_verdicts(self, rows: range, images: Tensor, labels: Tensor, randomness: Randomness) -> Verdicts:
+        if any(row not in self._clean for row in rows):
+            columns = self.judge.score(images, labels, randomness)[1:]
+            self._clean.update(zip(rows, zip(*(column.tolist() for column in columns), strict=True), strict=True))
+        known = torch.tensor([self._clean[row] for row in rows], dtype=torch.float64, device=self.device)
+        return Verdicts(images, known[:, 0], known[:, 1], known[:, 2].long())
+
+    def attack(
+        self,
+        search: Search,
+        threat: Threat,
+        rows: range,
+        *,
+        flags: Iterable[str] = (),
+        earlier: Tensor | None = None,
+        surrogate: Target | None = None,
+        progress: Callable[[float], None] = lambda _fraction: None,
+    ) -> Outcome:
+        """Attack the images still standing. `earlier` holds admissible images to start from, one for each row."""
+        with self.running():
+            images, labels = self.test_set.batch(rows, self.device)
+            randomness = Randomness.for_images(images, self.seed)
+            held = self._clean_verdicts(rows, images, labels, randomness)
+            began, passes = time.perf_counter(), self.meter.passes
+            target = self.target_of(search, surrogate, flags={*self.target.flags, *flags}, progress=progress)
+
+            def consider(candidates: Any, chosen: Tensor, author: str) -> Verdicts:
+                checked = check_candidates(candidates, images[chosen], threat, author)
+                return self.judge.challenge(held, chosen, checked, labels, randomness)
+
+            standing = is_standing(held).nonzero()[:, 0]
+            if earlier is not None and len(standing):
+                held = consider(earlier.to(self.device)[standing], standing, "An earlier result")
+                standing = is_standing(held).nonzero()[:, 0]
+            if threat.eps and len(standing):
+                seed_everything(derive_seed(self.seed, search.name, rows.start), self.device)
+                draws = randomness[standing].fork(search.name)
+                candidates = _call(search.attack, target, images[standing], labels[standing], threat, draws)
+                held = consider(candidates, standing, f"Attack {search.name!r}")
+        return Outcome(held, frozenset(target.flags), self.meter.passes - passes, time.perf_counter() - began)
+
+
+def _call(attack: Attack, *arguments: Any) -> Any:
+    try:
+        return attack(*arguments)
+    except InputError:
+        raise
+    except Exception as error:
+        raise PluginError(f"Attack {attack.name!r} failed: {type(error).__name__}: {error}") from error
+
+
+def merged(outcomes: Sequence[Outcome]) -> Outcome:
+    """Consecutive chunks as one."""
+    columns = zip(*(outcome.verdicts for outcome in outcomes), strict=True)
+    return Outcome(
+        Verdicts(*(join(list(column)) for column in columns)),
+        frozenset().union(*(outcome.flags for outcome in outcomes)),
+        sum(outcome.passes for outcome in outcomes),
+        sum(outcome.seconds for outcome in outcomes),
+    )
+
+
+def sweep(
+    attack: Attack, chunks: Sequence[range], solve: Callable[[Sequence[range], frozenset[str]], list[frozenset[str]]]
+) -> None:
+    """Have `solve(chunks, flags)` attack every chunk. It returns the flags that each one ended with.
+
+    What an escalating attack finds in one chunk is true of the model, so chunks that lacked it are attacked again.
+    """
+    if not attack.escalates:
+        solve(chunks, frozenset())
+        return
+    found = solve(chunks[:1], frozenset())
+    found += solve(chunks[1:], found[0])
+    while behind := [place for place, flags in enumerate(found) if flags != frozenset().union(*found)]:
+        again = solve([chunks[place] for place in behind], frozenset().union(*found))
+        for place, flags in zip(behind, again, strict=True):
+            found[place] = flags
+
+
+def continued(before: Outcome | None, after: Outcome) -> Outcome:
+    """A chunk's second attack, with the cost of its first."""
+    if before is None:
+        return after
+    return replace(after, passes=before.passes + after.passes, seconds=before.seconds + after.seconds)

@@ -1,0 +1,148 @@
+"""The model as an attack meets it: counted, batched and accelerated."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from advbench.evaluation.acceleration import Copies
+from advbench.evaluation.classifier import Batcher, Classifier, join
+from advbench.evaluation.judge import SELECTION_DRAWS, Judge, predict
+from advbench.evaluation.losses import Loss, margins
+from advbench.evaluation.probes import input_gradient
+from advbench.randomness import Randomness
+
+EOT_DRAWS = 10
+Precision = Literal["plain", "precise", "rough"]
+
+
+@dataclass(frozen=True)
+class Oracle:
+    """All that a black-box attack gets. `logits` and `broken` are the target's, and return no graph."""
+
+    classes: int
+    randomized: bool
+    logits: Callable[..., Tensor]
+    broken: Callable[..., Tensor]
+    surrogate: "Target | None"
+    spare: Callable[[int], tuple[Tensor, Tensor] | None]
+    flags: set[str]
+    progress: Callable[[float], None]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Logits come as draws × images × classes. A deterministic model has one draw, however many are asked for.
+
+    - `model` is the user's module, to look at or to wrap for `through`, but not to change.
+    - `views` are targets whose gradients come from a stand-in. `searched_views` names those worth trying by default.
+    - `spare(count)` gives images and labels that are not scored, or None if there are none.
+    - `flags` holds what is known to be odd about the model. An attack adds what it finds.
+    - `progress(fraction)` tells the user how far this call has got.
+    """
+
+    model: nn.Module
+    classes: int
+    flags: set[str]
+    _judge: Judge
+    _batcher: Batcher
+    _copies: Copies
+    _prepare: Callable[[nn.Module], Copies]
+    _guide: Copies | None = None
+    _precision: Precision = "rough"
+    _views: Mapping[str, Copies] = field(default_factory=dict)
+    searched_views: tuple[str, ...] = ()
+    surrogate: "Target | None" = None
+    spare: Callable[[int], tuple[Tensor, Tensor] | None] = lambda _count: None
+    progress: Callable[[float], None] = lambda _fraction: None
+
+    @property
+    def randomized(self) -> bool:
+        return self._copies.plain.randomized
+
+    @property
+    def views(self) -> dict[str, "Target"]:
+        return {
+            name: replace(self, _guide=copies, _views={}, searched_views=()) for name, copies in self._views.items()
+        }
+
+    def through(self, stand_in: nn.Module) -> "Target":
+        """The same model, with gradients taken from a stand-in."""
+        return replace(self, _guide=self._prepare(stand_in))
+
+    def at(self, precision: Precision) -> "Target":
+        """The default, "rough", may use bf16. "precise" is float32. "plain" has no speed-up at all."""
+        return replace(self, _precision=precision)
+
+    @property
+    def logit_error(self) -> float:
+        """How far a logit may be from the real model's, as a share of the logits' range."""
+        return self._copies.error if self._precision == "rough" else 0.0
+
+    def oracle(self) -> Oracle:
+        exact = self.at("precise")
+        shared = self.surrogate, self.spare, self.flags, self.progress
+        return Oracle(self.classes, self.randomized, exact.logits, exact.broken, *shared)
+
+    def _classifier(self, copies: Copies | None) -> Classifier:
+        return getattr(copies or self._copies, self._precision)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """Differentiable logits, images × classes, from one draw: the target as an ordinary model."""
+        model = self._classifier(self._guide)
+        logits = join(self._batcher.map(lambda rows: model(images[rows])[0], len(images)))
+        return logits + 0 * images.sum() if images.requires_grad else logits
+
+    def logits(self, images: Tensor, randomness: Randomness | None = None, draws: int = EOT_DRAWS) -> Tensor:
+        model = self._classifier(self._copies)
+
+        def work(rows: slice) -> Tensor:
+            return model(images[rows], None if randomness is None else randomness[rows], draws)
+
+        with torch.no_grad():
+            return join(self._batcher.map(work, len(images)), 1)
+
+    def gradient(
+        self, images: Tensor, loss: Loss, *columns: Tensor, randomness: Randomness | None = None, draws: int = EOT_DRAWS
+    ) -> tuple[Tensor, Tensor]:
+        """The model's logits, and the gradient of `loss(logits, *columns)`. Each column has one entry per image."""
+        model = self._classifier(self._guide)
+
+        def work(rows: slice) -> tuple[Tensor, Tensor]:
+            point = images[rows].detach().requires_grad_()
+            logits = model(point, None if randomness is None else randomness[rows], draws)
+            return logits.detach(), input_gradient(loss(logits, *(column[rows] for column in columns)), point)
+
+        with torch.enable_grad():
+            parts = self._batcher.map(work, len(images), model.passes(draws))
+        gradient = join([gradient for _, gradient in parts])
+        logits = self.logits(images, randomness, draws) if self._guide else join([logits for logits, _ in parts], 1)
+        if not gradient.sum().isfinite():
+            if not gradient[~logits.isnan().any(2).any(0)].isfinite().all():
+                self.flags.add("nan-gradients")
+            gradient = gradient.nan_to_num(0, 1e18, -1e18)
+        return logits, gradient
+
+    def broken(self, images: Tensor, labels: Tensor, logits: Tensor, randomness: Randomness | None = None) -> Tensor:
+        """Which images need no more search. `logits` only pick the suspects: the real model has the last word.
+
+        A random model must be wrong by three standard deviations, since one unlucky draw is no break.
+        """
+        lead = margins(logits, labels)
+        if len(lead) > 1:
+            suspects = ~(lead.mean(0) < 2.5 * lead.std(0))
+        else:
+            error = self.logit_error
+            suspects = ~(lead[0] < (-0.5 * error * (logits[0].amax(1) - logits[0].amin(1)) if error else 0))
+        rows = suspects.nonzero()[:, 0]
+        if len(rows):
+            draws = None if randomness is None else randomness[rows].fork("confirm")
+            real = self._judge.logits(images[rows], draws, SELECTION_DRAWS)
+            wrong = (predict(real) != labels[rows]).all(0)
+            if self.randomized:
+                lead = margins(real, labels[rows])
+                wrong &= ~(lead.mean(0) < 3 * lead.std(0))
+            suspects[rows] = wrong
+        return suspects

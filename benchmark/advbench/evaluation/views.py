@@ -1,0 +1,49 @@
+"""Views: differentiable stand-ins that an informed attacker would search on."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class View:
+    """`build` takes a module of class `of`, wherever it sits in a model, and returns the stand-in for it.
+
+    It must leave that module unchanged. The fast search skips a view that is not `searched`, which is then reached
+    only as `--attack NAME@VIEW`.
+    """
+
+    name: str
+    of: type[nn.Module]
+    build: Callable[[Any], nn.Module]
+    searched: bool = True
+
+
+def replace_module(model: nn.Module, path: str, replacement: nn.Module) -> nn.Module:
+    """A model that shares everything with this one, except the submodule at the dotted `path`."""
+    if not path:
+        return replacement
+    child, _, rest = path.partition(".")
+    twin = copy.copy(model)
+    twin._modules = {**model._modules, child: replace_module(model.get_submodule(child), rest, replacement)}
+    return twin
+
+
+def build_views(model: nn.Module, views: Sequence[View]) -> dict[str, tuple[nn.Module, list[View]]]:
+    """Each stand-in by name, with the views that made it. Where defenses are stacked, their views are too."""
+    built: dict[str, tuple[nn.Module, list[View]]] = {}
+    for place, view in enumerate(views):
+        paths = [path for path, module in model.named_modules() if isinstance(module, view.of)]
+        if not paths:
+            continue
+        stand_in = model
+        for path in reversed(paths):
+            stand_in = replace_module(stand_in, path, view.build(stand_in.get_submodule(path)))
+        built[view.name] = stand_in, [view]
+        others = [other for other in views[place + 1 :] if other.of is not view.of]
+        for name, (stacked, used) in build_views(stand_in, others).items():
+            built[f"{view.name}+{name}"] = stacked, [view, *used]
+    return built

@@ -1,0 +1,83 @@
+"""Typed options: the fields of a frozen dataclass, which `--set` reaches and `list` shows."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from fractions import Fraction
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+from advbench.errors import InputError, unknown
+
+Options = TypeVar("Options")
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+@dataclass_transform(frozen_default=True)
+class Configurable:
+    """Subclasses become frozen dataclasses. Each annotated field is an option, and needs a default."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+
+def parse_number(text: str | float, what: str) -> float:
+    try:
+        return float(Fraction(text.strip())) if isinstance(text, str) else float(text)
+    except (ValueError, TypeError, ZeroDivisionError):
+        raise InputError(f"{what} must be a decimal or a fraction such as 8/255, not {text!r}.") from None
+
+
+def format_eps(eps: float) -> str:
+    levels = round(eps * 255)
+    return f"{levels}/255" if 0 < eps < 1 and math.isclose(eps * 255, levels) and levels % 51 else f"{eps:.10g}"
+
+
+def option_values(options: Any) -> dict[str, bool | int | float | str]:
+    """The fields that can be written on a command line."""
+    values = {field.name: getattr(options, field.name) for field in fields(options) if field.name != "name"}
+    return {name: value for name, value in values.items() if isinstance(value, bool | int | float | str)}
+
+
+def configure(options: Options, settings: Mapping[str, Any], owner: str) -> Options:
+    """A copy with `settings` applied. Each value, text or not, is read as the type that its field declares."""
+    current: Any = options
+    known, declared = option_values(current), {field.name: field.type for field in fields(current)}
+    changes = {}
+    for name, value in settings.items():
+        if name not in known:
+            raise unknown(f"option of {owner}", name, known)
+        kind = float if declared[name] in (float, "float") else type(known[name])
+        changes[name] = _parse(str(value), kind, f"{owner}.{name}")
+    return replace(current, **changes)
+
+
+def _parse(text: str, kind: type, what: str) -> Any:
+    if kind is str:
+        return text
+    if kind is bool:
+        if text.lower() not in _BOOLEANS:
+            raise InputError(f"{what} must be true or false, not {text!r}.")
+        return _BOOLEANS[text.lower()]
+    number = parse_number(text, what)
+    if kind is int and not number.is_integer():
+        raise InputError(f"{what} must be a whole number, not {text!r}.")
+    return kind(number)
+
+
+def format_option(value: bool | int | float | str) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value).removesuffix(".0")
+
+
+def changed_options(options: Any, baseline: Any, prefix: str = "") -> list[str]:
+    """`name=value` for each option that differs from the baseline's."""
+    before = option_values(baseline)
+    values = option_values(options).items()
+    return [f"{prefix}{name}={format_option(value)}" for name, value in values if value != before[name]]
+
+
+def require(condition: bool, message: str) -> None:
+    """Check an option in `__post_init__`, so that a bad value is refused before any work starts."""
+    if not condition:
+        raise InputError(message)

@@ -1,0 +1,156 @@
+"""Load plugins, and look up what they offer."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pluggy
+
+import advbench.hookspec
+from advbench.data.dataset import Dataset
+from advbench.errors import InputError, PluginError, unknown
+from advbench.evaluation.attack import Attack, Search
+from advbench.importing import import_file
+from advbench.options import configure
+from advbench.progress import say
+from advbench.training.network import Architecture
+
+KINDS = {
+    "defenses": "defense",
+    "views": "view",
+    "attacks": "attack",
+    "suites": "suite",
+    "architectures": "architecture",
+    "datasets": "data set",
+    "loaders": "loader",
+    "recipes": "recipe",
+    "presets": "preset",
+    "observers": "observer",
+    "analyses": "analysis",
+}
+Settings = Mapping[str, Mapping[str, Any]]
+
+
+class Entry(NamedTuple):
+    item: Any
+    origin: str
+
+
+@cache
+def _installed() -> list[EntryPoint]:
+    return sorted(entry_points(group="advbench"), key=lambda entry: entry.value)
+
+
+class Registry:
+    """The installed plugins, and those in `files`. One that fails to load is reported and stops nothing else."""
+
+    def __init__(self, files: Sequence[str | Path] = ()) -> None:
+        self.failures: dict[str, str] = {}
+        self._entries: dict[str, dict[str, Entry]] = {}
+        self._manager = pluggy.PluginManager("advbench")
+        self._manager.add_hookspecs(advbench.hookspec)
+        for entry in _installed():
+            self._register(f"{entry.dist.name if entry.dist else entry.name} ({entry.module})", entry.load)
+        for path in dict.fromkeys(Path(file).expanduser().resolve() for file in files):
+            if not path.is_file():
+                raise InputError(f"The plugin file {path} does not exist.")
+            self._register(str(path), lambda path=path: import_file(path))
+
+    def _register(self, origin: str, load: Any) -> None:
+        try:
+            self._manager.register(load(), origin)
+            self._manager.check_pending()
+        except Exception as error:
+            if self._manager.has_plugin(origin):
+                self._manager.unregister(name=origin)
+            self._fail(origin, error)
+
+    def _fail(self, origin: str, error: Exception) -> None:
+        self.failures[origin] = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        say(f"Plugin {origin} is skipped: {self.failures[origin]}")
+
+    def entries(self, kind: str) -> dict[str, Entry]:
+        if kind not in self._entries:
+            found: dict[str, Entry] = {}
+            for hook in getattr(self._manager.hook, f"advbench_{kind}").get_hookimpls():
+                try:
+                    offered = [(item.name, item) for item in hook.function()]
+                except Exception as error:
+                    self._fail(hook.plugin_name, error)
+                    continue
+                for name, item in offered:
+                    if name in found:
+                        raise PluginError(
+                            f"Both {found[name].origin} and {hook.plugin_name} define the {KINDS[kind]} {name!r}. "
+                            "Rename or remove one."
+                        )
+                    found[name] = Entry(item, hook.plugin_name)
+            self._entries[kind] = found
+        return self._entries[kind]
+
+    def all(self, kind: str) -> list[Any]:
+        return [entry.item for entry in self.entries(kind).values()]
+
+    def get(self, kind: str, name: str) -> Any:
+        if name not in self.entries(kind):
+            skipped = f" These plugins failed to load: {', '.join(self.failures)}." if self.failures else ""
+            raise unknown(KINDS[kind], name, self.entries(kind), skipped)
+        return self.entries(kind)[name].item
+
+    def configured(self, kind: str, name: str, settings: Settings) -> Any:
+        """A defense, attack or analysis with the user's options."""
+        return configure(self.get(kind, name)(), settings.get(name, {}), name)
+
+    def architecture(self, name: str) -> tuple[Architecture, tuple[str, ...]]:
+        """The architecture, and the groups that its pattern found in the name."""
+        for architecture in self.all("architectures"):
+            if architecture.pattern and (match := re.fullmatch(architecture.pattern, name)):
+                return architecture, match.groups()
+        return self.get("architectures", name), ()
+
+    def dataset(self, name: str) -> Dataset:
+        path = Path(name).expanduser()
+        if name in self.entries("datasets") or not (path.exists() or path.suffix or len(path.parts) > 1):
+            return self.get("datasets", name)
+        if not path.exists():
+            raise InputError(f"The data set {path} does not exist. Check the path.")
+        dataset = self._manager.hook.advbench_open_dataset(path=path)
+        if dataset is None:
+            raise InputError(f"{path} is not a data set. Give a folder of images, or an .npz with images and labels.")
+        return dataset
+
+    def group_settings(self, settings: Mapping[str, Any], kinds: Sequence[str]) -> dict[str, dict[str, Any]]:
+        """Turn {"owner.option": value} into {owner: {option: value}}, and check that owners and options exist."""
+        owners = {name: kind for kind in kinds for name in self.entries(kind)}
+        grouped: dict[str, dict[str, Any]] = {}
+        for key, value in settings.items():
+            owner, _, option = key.rpartition(".")
+            if not owner:
+                raise InputError(f"Write the option {key!r} with its plugin's name, as NAME.{key}.")
+            if owner not in owners:
+                raise unknown("owner of an option", owner, owners)
+            grouped.setdefault(owner, {})[option] = value
+        for owner in grouped:
+            self.configured(owners[owner], owner, grouped)
+        return grouped
+
+    def searches(self, suite: str, attacks: Sequence[str | Attack], settings: Settings) -> dict[str, Search]:
+        """The search behind each column: the named attacks if there are any, else the suite's."""
+        if not attacks:
+            return {name: self._search(spec, settings) for name, spec in self.get("suites", suite).columns.items()}
+        return {
+            spec.name if isinstance(spec, Attack) else spec: Search(spec)
+            if isinstance(spec, Attack)
+            else self._search(spec, settings)
+            for spec in attacks
+        }
+
+    def _search(self, spec: str, settings: Settings) -> Search:
+        name, _, view = (spec, "", "") if spec in self.entries("attacks") else spec.partition("@")
+        if name not in self.entries("attacks"):
+            # A suite's column, such as `adaptive`, can be asked for by that name too.
+            name = next((suite.columns[name] for suite in self.all("suites") if name in suite.columns), name)
+        return Search(self.configured("attacks", name, settings), view)

@@ -1,0 +1,84 @@
+"""The model under test, and what a row says about it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from advbench.data.dataset import Preprocessing
+from advbench.errors import InputError
+from advbench.hardware import pick_device
+from advbench.identity import code_digest, digest, model_digest
+from advbench.options import changed_options, configure
+from advbench.randomness import preserving_global_state, seed_everything
+from advbench.registry import Registry
+from advbench.threat import Threat
+from advbench.training.checkpoint import is_trained, read_trained
+from advbench.training.defense import Defense
+from advbench.weights import load_weights
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`folder` and `training` are the checkpoint and its description, for a model that advbench trained."""
+
+    module: nn.Module
+    name: str
+    arch: str
+    options: tuple[str, ...] = ()
+    code: tuple[Any, ...] = ()
+    preprocessing: Preprocessing | None = None
+    folder: Path | None = None
+    training: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def key(self) -> str:
+        return digest(model_digest(self.module), code_digest(*self.code))
+
+    def wrapped(self, wrapper: Defense, name: str) -> "Subject":
+        options = (*self.options, *changed_options(wrapper, type(wrapper)(), f"{wrapper.name}."))
+        module = wrapper.wrap(self.module).eval()
+        return replace(self, module=module, name=name, options=options, code=(*self.code, wrapper))
+
+
+def trained_folder(spec: str) -> Path | None:
+    """The checkpoint in a folder that `train` wrote, or in a run's folder."""
+    path = Path(spec).expanduser()
+    return next((folder for folder in (path, path / "model") if spec and is_trained(folder)), None)
+
+
+def open_trained(folder: Path, registry: Registry) -> Subject:
+    weights, training = read_trained(folder)
+    kind = Defense if training["defense"] == Defense.name else registry.get("defenses", training["defense"])
+    defense = configure(kind(), training["defense_options"], kind.name)
+    architecture, arguments = registry.architecture(training["arch"])
+    with preserving_global_state(pick_device("cpu")):
+        module = defense.wrap(architecture.build(tuple(training["shape"]), training["classes"], *arguments))
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"{folder} does not fit today's {kind.name} on {training['arch']}: {error}") from None
+    code = (defense, architecture.build)
+    return Subject(module.eval(), kind.name, training["arch"], tuple(training["options"]), code, None, folder, training)
+
+
+def open_model(spec: str, weights: str, dataset: str, threat: Threat, registry: Registry) -> Subject:
+    """The model that a `--model` or a `--surrogate` names."""
+    if folder := trained_folder(spec):
+        if weights:
+            raise InputError(f"{spec} has its own weights. Leave out --weights.")
+        return open_trained(folder, registry)
+    loader = next((loader for loader in registry.all("loaders") if loader.accepts(spec)), None)
+    if loader is None:
+        forms = ", ".join(loader.name for loader in registry.all("loaders"))
+        raise InputError(f"Cannot tell what model {spec!r} is. Give a folder that `train` wrote, or one of: {forms}.")
+    # Seeded, so that a function which leaves some weights random gives the same model, and the same key, each time.
+    with preserving_global_state(cpu := pick_device("cpu")):
+        seed_everything(0, cpu)
+        loaded = loader.load(spec, dataset, threat)
+    if weights:
+        load_weights(loaded.weights_into or loaded.module, Path(weights).expanduser())
+    options = (f"weights={weights}",) if weights else ()
+    return Subject(loaded.module.eval(), loaded.name, loaded.arch, options, tuple(loaded.code), loaded.preprocessing)

@@ -1,0 +1,56 @@
+"""Batches, cut and augmented on the device that holds the bytes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from advbench.data.image_set import ImageSet, as_floats
+from advbench.training.recipe import Recipe
+
+
+def crop_and_mirror(pixels: Tensor, padding: str) -> Tensor:
+    """Shift each image by up to an eighth of its side, and mirror half of them."""
+    count, _, height, width = pixels.shape
+    border, device = min(height, width) // 8, pixels.device
+    padded = functional.pad(pixels, (border,) * 4, mode=padding).permute(0, 2, 3, 1)
+    top, left = torch.randint(2 * border + 1, (2, count, 1), device=device)
+    rows, columns = top + torch.arange(height, device=device), left + torch.arange(width, device=device)
+    columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns, columns.flip(1))
+    cropped = padded[torch.arange(count, device=device)[:, None, None], rows[:, :, None], columns[:, None, :]]
+    return cropped.permute(0, 3, 1, 2)
+
+
+class Batches:
+    """An epoch has as many images as the training set, whatever share of them is extra."""
+
+    def __init__(
+        self, images: ImageSet, extra: ImageSet | None, recipe: Recipe, augment: bool, device: torch.device
+    ) -> None:
+        self.recipe, self.augment, self.device = recipe, augment and recipe.augment, device
+        size = min(recipe.batch_size, len(images))
+        extra_size = min(size - 1, round(size * recipe.extra_share)) if extra else 0
+        self.sources = [(images.to(device), size - extra_size)]
+        if extra and extra_size:
+            self.sources.append((extra.to(device), extra_size))
+        self.count = len(images) // size
+
+    def epoch(self, seed: int, rank: int = 0, ranks: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
+        """All ranks shuffle alike by `seed`, and each takes its part of every batch."""
+        shuffler = torch.Generator().manual_seed(seed)
+        orders = []
+        for source, share in self.sources:
+            rounds = -(-self.count * share // len(source))
+            order = torch.cat([torch.randperm(len(source), generator=shuffler) for _ in range(rounds)])
+            orders.append(order[: self.count * share].view(self.count, share)[:, rank::ranks].to(source.labels.device))
+        for index in range(self.count):
+            parts = [self._read(source, order[index]) for (source, _), order in zip(self.sources, orders, strict=True)]
+            images, labels = (torch.cat(column) for column in zip(*parts, strict=True))
+            yield images.contiguous(memory_format=torch.channels_last), labels
+
+    def _read(self, source: ImageSet, rows: Tensor) -> tuple[Tensor, Tensor]:
+        pixels = source.training_pixels(rows).to(self.device, non_blocking=True)
+        if self.augment:
+            pixels = crop_and_mirror(pixels, self.recipe.padding)
+        return as_floats(pixels), source.labels[rows].to(self.device, non_blocking=True)

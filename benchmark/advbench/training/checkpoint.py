@@ -1,0 +1,38 @@
+"""A trained model's folder: weights.safetensors, and model.json, which says how to rebuild it and is written last."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from advbench.errors import InputError
+from advbench.storage import read_record, read_tensors, replacing, write_record, write_tensors
+
+DESCRIPTION = "model.json"
+WEIGHTS = "weights.safetensors"
+UNFINISHED = "last-epoch.safetensors"
+
+
+def is_trained(folder: Path) -> bool:
+    return (folder / DESCRIPTION).is_file()
+
+
+def save_trained(folder: Path, weights: dict[str, Tensor], description: dict[str, Any]) -> None:
+    write_tensors(folder / WEIGHTS, weights, {})
+    write_record(folder / DESCRIPTION, description)
+    (folder / UNFINISHED).unlink(missing_ok=True)
+
+
+def read_trained(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    description = read_record(folder / DESCRIPTION)
+    if not (folder / WEIGHTS).is_file():
+        raise InputError(f"{folder} has lost its {WEIGHTS}. Restore it, or delete the folder and train again.")
+    return read_tensors(folder / WEIGHTS)[0], description
+
+
+def copy_trained(source: Path, destination: Path) -> None:
+    if not is_trained(destination):
+        for name in (WEIGHTS, DESCRIPTION):
+            with replacing(destination / name) as scratch:
+                shutil.copyfile(source / name, scratch)

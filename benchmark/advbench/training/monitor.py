@@ -1,0 +1,29 @@
+"""A quick measure of robustness after each epoch. It picks checkpoints and spots catastrophic overfitting."""
+
+import torch
+from torch import Tensor, nn
+
+from advbench.data.image_set import ImageSet
+from advbench.evaluation.losses import cross_entropy
+from advbench.threat import Threat
+from advbench.training.defense import perturb
+
+MANY_STEPS = (0.5, 0.5, 0.25, 0.25, 0.25, 0.25, 0.25)
+
+
+def accuracies(
+    model: nn.Module, sample: ImageSet, threat: Threat, batch_size: int, device: torch.device
+) -> list[float]:
+    """Accuracy on clean images, after one step of eps, and after seven smaller ones."""
+    right = torch.zeros(3, device=device)
+    for start in range(0, len(sample), batch_size):
+        images, labels = sample.batch(range(start, start + batch_size), device)
+        images = images.contiguous(memory_format=torch.channels_last)
+
+        def objective(points: Tensor, labels: Tensor = labels) -> Tensor:
+            return cross_entropy(model(points)[None], labels).sum()
+
+        tries = images, perturb(objective, images, threat, [1], images), perturb(objective, images, threat, MANY_STEPS)
+        with torch.no_grad():
+            right += torch.stack([(model(points).argmax(1) == labels).sum() for points in tries])
+    return (right / len(sample)).tolist()

@@ -1,0 +1,36 @@
+"""Observers see each epoch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """One line of the training log. `number` counts from 1, and `seconds` is all the training time so far.
+
+    The accuracies are fractions, measured on the validation images, or on a few training images if there are none.
+    """
+
+    number: int
+    total: int
+    loss: float
+    seconds: float
+    clean: float
+    one_step: float
+    many_steps: float
+
+    @property
+    def overfits_catastrophically(self) -> bool:
+        """Whether the model has learnt to resist a single step only."""
+        return self.one_step - self.many_steps > 0.3 and self.many_steps < self.one_step / 2
+
+
+@dataclass(frozen=True)
+class Observer:
+    """`see(title, epoch, model)` gets the model as it would be evaluated, in eval mode. It must not change it."""
+
+    name: str
+    see: Callable[[str, Epoch, nn.Module], None]
+    description: str = ""

@@ -1,0 +1,63 @@
+"""How to optimise. Schedules are fractions of training, so a short run keeps their shape."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from advbench.options import require
+
+Schedule = tuple[tuple[float, float], ...]
+CYCLIC: Schedule = ((0, 0), (0.5, 1), (1, 0))
+
+
+def step_schedule(drops: Sequence[float], factor: float = 0.1) -> Schedule:
+    """A constant rate that is multiplied by `factor` at each of these fractions of training."""
+    corners = [((at, factor**count), (at, factor ** (count + 1))) for count, at in enumerate(drops)]
+    return ((0, 1), *(point for corner in corners for point in corner))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """SGD, with weight decay on every parameter.
+
+    - `schedule` lists (fraction of training, multiple of `lr`), joined by straight lines.
+    - `cycle_momentum` lowers the momentum by 0.1 at the peak rate, as PyTorch's CyclicLR does.
+    - `padding` is "constant" or "reflect", for random crops. `augment` can turn those and mirroring off.
+    - `average` is the decay of a moving average of the weights, which is then what gets evaluated. 0 turns it off.
+    - `validation` training images are held out, and the epoch most robust on them is kept. 0 keeps the last epoch.
+    - `extra` names an .npz of further images, which make up `extra_share` of every batch.
+    - `options` are the defense's own options under this recipe.
+    """
+
+    name: str
+    epochs: int = 30
+    batch_size: int = 128
+    lr: float = 0.2
+    schedule: Schedule = CYCLIC
+    momentum: float = 0.9
+    cycle_momentum: bool = False
+    nesterov: bool = False
+    weight_decay: float = 5e-4
+    augment: bool = True
+    padding: str = "constant"
+    average: float = 0.0
+    validation: int = 0
+    extra: str = ""
+    extra_share: float = 0.5
+    options: Mapping[str, bool | int | float | str] = field(default_factory=dict)
+    description: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        require(self.epochs >= 1, f"Training needs at least 1 epoch, not {self.epochs}.")
+        require(self.batch_size >= 2, f"recipe.batch_size must be at least 2, not {self.batch_size}.")
+        require(self.lr > 0, f"recipe.lr must be positive, not {self.lr}.")
+        require(self.padding in ("constant", "reflect"), "recipe.padding must be constant or reflect.")
+        require(min(self.validation, self.weight_decay) >= 0, "recipe.validation and weight_decay cannot be negative.")
+        for name in ("momentum", "average", "extra_share"):
+            require(0 <= getattr(self, name) < 1, f"recipe.{name} must be in [0, 1), not {getattr(self, name)}.")
+
+    def rates(self, progress: float) -> dict[str, float]:
+        """The optimiser's settings at this fraction of training."""
+        multiple = float(np.interp(progress, *zip(*self.schedule, strict=True)))
+        return {"lr": self.lr * multiple, "momentum": max(0, self.momentum - 0.1 * multiple * self.cycle_momentum)}
