@@ -141,7 +141,7 @@ def _attack(bench: Bench, search: Search, threat: Threat, surrogate: Target | No
 
 
 def _report(clean: _Tally, tallies: list[_Tally], columns: Mapping[str, _Tally | None]) -> Report:
-    accuracies = {name: tally and tally.accuracy for name, tally in columns.items()}
+    accuracies = {name: None if tally is None else tally.accuracy for name, tally in columns.items()}
     outcomes = [outcome for tally in (clean, *tallies) for outcome in tally.chunks.values()]
     flags = set().union(*(outcome.flags for outcome in outcomes))
     if any((outcome.verdicts.predictions == NO_PREDICTION).any() for outcome in outcomes):

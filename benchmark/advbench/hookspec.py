@@ -10,6 +10,8 @@ Register the module under the `advbench` entry-point group, or pass its file as 
 hook returns has a `name`, which must be unique within its kind.
 """
 
+# mypy: disable-error-code="empty-body"
+
 from collections.abc import Iterable
 from pathlib import Path
 

@@ -81,7 +81,7 @@ def _defining_files(thing: Any) -> Iterator[Path]:
             yield from _defining_files(part)
         return
     if inspect.ismodule(thing) or inspect.isroutine(thing):
-        owners = [thing]
+        owners: list[Any] = [thing]
     else:
         owners = list(inspect.getmro(thing if inspect.isclass(thing) else type(thing)))
     for owner in owners:

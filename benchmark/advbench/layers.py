@@ -17,7 +17,7 @@ def trace_layers(model: nn.Module, images: Tensor) -> list[Call]:
     """Every call of a convolution, linear map or batch normalisation, in order."""
     calls: list[Call] = []
     kinds = nn.Conv2d | nn.Linear | nn.BatchNorm2d
-    paths = {layer: path for path, layer in model.named_modules() if isinstance(layer, kinds)}
+    paths: dict[nn.Module, str] = {layer: path for path, layer in model.named_modules() if isinstance(layer, kinds)}
 
     def note(layer: nn.Module, inputs: Any, output: Tensor) -> None:
         if inputs:

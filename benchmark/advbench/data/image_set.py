@@ -95,7 +95,7 @@ def _as_tensor(values: Any, what: str) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
     try:
-        return torch.from_numpy(np.require(values, requirements="CW"))
+        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} are not an array of numbers ({error}).") from None
 

@@ -26,7 +26,7 @@ SPEEDUPS = ("fold-batchnorm", "channels-last", "bfloat16")
 
 @dataclass(frozen=True)
 class Copies:
-    """`precise` matches `plain` to float32 rounding. `rough` is the fastest, and errs by `error` of the logits' range."""
+    """`precise` matches `plain` to float32 rounding. `rough` is faster, and errs by `error` of the logit range."""
 
     plain: Classifier
     precise: Classifier

@@ -138,7 +138,7 @@ class Bench:
         found = {"randomized": real.randomized, "saturated-outputs": is_saturated(outputs)}
         flags = {flag for flag, present in found.items() if present}
         judge, copies = Judge(real, self.batcher), self._accelerated(real, outputs)
-        return Target(module, outputs.shape[1], flags, judge, self.batcher, copies, self._prepare)
+        return Target(module, outputs.shape[1], self.seed, flags, judge, self.batcher, copies, self._prepare)
 
     def surrogate(self, model: Any) -> Target:
         module = as_module(model, self.device)

@@ -16,7 +16,7 @@ from advbench.randomness import seed_everything
 def _generator_states(device: torch.device) -> list[object]:
     on_device = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
     torch_states = [state.numpy().tobytes() for state in (torch.get_rng_state(), on_device)]
-    return [*torch_states, random.getstate(), *np.random.get_state()[2:]]
+    return [*torch_states, random.getstate(), np.random.get_state(legacy=False)["state"]["pos"]]
 
 
 def first_look(module: nn.Module, images: Tensor, meter: Meter) -> tuple[Classifier, Tensor]:

@@ -45,6 +45,7 @@ class Target:
 
     model: nn.Module
     classes: int
+    seed: int
     flags: set[str]
     _judge: Judge
     _batcher: Batcher
@@ -131,7 +132,7 @@ class Target:
         A random model must be wrong by three standard deviations, since one unlucky draw is no break.
         """
         lead = margins(logits, labels)
-        if len(lead) > 1:
+        if len(lead) > 1 and len(images):
             suspects = ~(lead.mean(0) < 2.5 * lead.std(0))
         else:
             error = self.logit_error

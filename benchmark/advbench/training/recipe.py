@@ -59,5 +59,6 @@ class Recipe:
 
     def rates(self, progress: float) -> dict[str, float]:
         """The optimiser's settings at this fraction of training."""
-        multiple = float(np.interp(progress, *zip(*self.schedule, strict=True)))
+        fractions, multiples = zip(*self.schedule, strict=True)
+        multiple = float(np.interp(progress, fractions, multiples))
         return {"lr": self.lr * multiple, "momentum": max(0, self.momentum - 0.1 * multiple * self.cycle_momentum)}

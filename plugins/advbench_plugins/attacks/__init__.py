@@ -1,9 +1,15 @@
 """Attacks."""
 
 from advbench import Attack, hookimpl
+from advbench_plugins.attacks.aa_eot import AutoAttackEOT
+from advbench_plugins.attacks.fast.attack import Fast
+from advbench_plugins.attacks.frequency import Frequency
 from advbench_plugins.attacks.pgd import PGD
+from advbench_plugins.attacks.square import Square
+from advbench_plugins.attacks.standard import Standard
+from advbench_plugins.attacks.transfer import TransferResNet18, TransferVGG11
 
 
 @hookimpl
 def advbench_attacks() -> list[type[Attack]]:
-    return [PGD]
+    return [Fast, PGD, AutoAttackEOT, Frequency, Standard, Square, TransferVGG11, TransferResNet18]

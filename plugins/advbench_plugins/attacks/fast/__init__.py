@@ -1,0 +1,1 @@
+"""The fast search. docs/fast.md explains the method."""

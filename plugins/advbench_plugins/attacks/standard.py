@@ -1,0 +1,48 @@
+import sys
+
+import torch
+from torch import Tensor
+
+from advbench import Attack, Randomness, Target, Threat, per_image
+from advbench_plugins.attacks.apgd import targeted_dlr
+
+
+class Standard(Attack):
+    """The standard version of AutoAttack, run by pyautoattack: APGD-CE, APGD-T, FAB-T and Square."""
+
+    name = "autoattack"
+    ranks = True
+    chunk_size = 1000
+
+    def __call__(
+        self, target: Target, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness
+    ) -> Tensor:
+        from pyautoattack import AutoAttack
+
+        plain, queries = target.at("plain"), 0
+
+        def model(points: Tensor) -> Tensor:
+            nonlocal queries
+            queries += len(points)
+            # An image that survives everything takes about 7,900 forward passes.
+            target.progress(min(0.99, queries / (7900 * len(images))))
+            return plain(points).float()
+
+        norm = threat.norm.capitalize()
+        library = AutoAttack(
+            model, norm=norm, eps=threat.eps, seed=target.seed, device=images.device, version="standard"
+        )
+        # The library only warns when there are too few classes for nine targets or for its loss, and then fails.
+        targeted = library.apgd_targeted
+        targeted.n_target_classes = library.fab.n_target_classes = min(9, target.classes - 1)
+        if target.classes < 4:
+            targeted.dlr_loss_targeted = lambda logits, true: targeted_dlr(logits[None], true, targeted.y_target)
+        tracer = sys.gettrace()
+        try:
+            found, _ = library.run_standard_evaluation(images, labels)
+        finally:
+            # One of its checks switches off debuggers and coverage.
+            sys.settrace(tracer)
+        # NaN gradients make it return NaN images.
+        repaired = threat.project(torch.where(found.isfinite(), found, images), images)
+        return torch.where(per_image(threat.contains(found, images)), found, repaired)
