@@ -1,20 +1,21 @@
 """Train a model once: `$ADVBENCH_CACHE` keeps it under a key of its data, code, options, recipe and seed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from advbench.hardware import describe_machine
 from advbench.identity import code_digest, digest
 from advbench.options import option_values
 from advbench.progress import say
-from advbench.storage import cache_folder, locked, slug
+from advbench.storage import cache_folder, locked, slug, write_tensors
 from advbench.training.checkpoint import UNFINISHED, is_trained, save_trained
-from advbench.training.observer import Observer
+from advbench.training.observer import Epoch, Observer
 from advbench.training.trainer import TRAINER_VERSION, Training, kept_epoch, train
 
 
@@ -45,17 +46,38 @@ class CachedTraining:
 
     def obtain(self, device: torch.device, observers: Sequence[Observer]) -> Path:
         """The checkpoint's folder. Whoever takes the lock first trains, and the others wait for that model."""
-        if not is_trained(self.folder):
-            with locked(self.folder):
-                if not is_trained(self.folder):
-                    self._train(device, observers)
-                    return self.folder
-        say(f"{self.training.title}: already trained")
+        self._once(lambda: is_trained(self.folder), lambda: self._train(device, observers, self.folder / UNFINISHED))
         return self.folder
 
-    def _train(self, device: torch.device, observers: Sequence[Observer]) -> None:
+    def epoch_weights(self, device: torch.device, observers: Sequence[Observer]) -> list[Path]:
+        """A safetensors file for each epoch, with the state dict of the model as it would be evaluated then.
+
+        Call this before `obtain`, and one training serves both. A model that is already cached is trained again, and
+        stays as it is.
+        """
+        folder = self.folder / "epochs"
+        paths = [folder / f"{number + 1:03}.safetensors" for number in range(self.training.recipe.epochs)]
+
+        def save(_title: str, epoch: Epoch, model: nn.Module) -> None:
+            write_tensors(paths[epoch.number - 1], model.state_dict(), asdict(epoch))
+
+        def work() -> None:
+            # A checkpoint of its own, because a plain run that was stopped has kept none of its epochs.
+            self._train(device, [*observers, Observer("snapshots", save)], folder / UNFINISHED)
+
+        self._once(lambda: is_trained(self.folder) and all(path.is_file() for path in paths), work)
+        return paths
+
+    def _once(self, is_done: Callable[[], bool], work: Callable[[], None]) -> None:
+        if not is_done():
+            with locked(self.folder):
+                if not is_done():
+                    return work()
+        return say(f"{self.training.title}: already trained")
+
+    def _train(self, device: torch.device, observers: Sequence[Observer], checkpoint: Path) -> None:
         training = self.training
-        weights, history = train(training, device, self.folder / UNFINISHED, observers)
+        weights, history = train(training, device, checkpoint, observers)
         kept = kept_epoch(history, training.recipe)
         description = {
             **self.labels,
@@ -73,4 +95,6 @@ class CachedTraining:
             "history": [asdict(epoch) for epoch in history],
             "machine": describe_machine(device),
         }
-        save_trained(self.folder, weights, description)
+        if not is_trained(self.folder):
+            save_trained(self.folder, weights, description)
+        checkpoint.unlink(missing_ok=True)
