@@ -1,6 +1,7 @@
 """Train a model once: `$ADVBENCH_CACHE` keeps it under a key of its data, code, options, recipe and seed."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +17,7 @@ from advbench.progress import say
 from advbench.storage import cache_folder, locked, slug, write_tensors
 from advbench.training.checkpoint import UNFINISHED, is_trained, save_trained
 from advbench.training.observer import Epoch, Observer
+from advbench.training.ranks import failing_together, from_first_rank, is_first_rank, world
 from advbench.training.trainer import TRAINER_VERSION, Training, kept_epoch, train
 
 
@@ -44,6 +46,10 @@ class CachedTraining:
     def folder(self) -> Path:
         return cache_folder() / f"{slug(self.training.defense.name)}-{self.key}"
 
+    def check(self) -> None:
+        """Raise now what training would refuse later."""
+        self.training.check()
+
     def obtain(self, device: torch.device, observers: Sequence[Observer]) -> Path:
         """The checkpoint's folder. Whoever takes the lock first trains, and the others wait for that model."""
         self._once(lambda: is_trained(self.folder), lambda: self._train(device, observers, self.folder / UNFINISHED))
@@ -69,15 +75,20 @@ class CachedTraining:
         return paths
 
     def _once(self, is_done: Callable[[], bool], work: Callable[[], None]) -> None:
-        if not is_done():
-            with locked(self.folder):
-                if not is_done():
-                    return work()
-        return say(f"{self.training.title}: already trained")
+        with failing_together():
+            # A finished model needs no lock, so the cache may be read-only.
+            if not from_first_rank(is_done):
+                with locked(self.folder) if is_first_rank() else nullcontext():
+                    if not from_first_rank(is_done):
+                        work()
+                        return
+        say(f"{self.training.title}: already trained")
 
     def _train(self, device: torch.device, observers: Sequence[Observer], checkpoint: Path) -> None:
         training = self.training
-        weights, history = train(training, device, checkpoint, observers)
+        weights, history, speedups = train(training, device, checkpoint, observers)
+        if not is_first_rank():
+            return
         kept = kept_epoch(history, training.recipe)
         description = {
             **self.labels,
@@ -93,6 +104,8 @@ class CachedTraining:
             "kept_epoch": kept.number,
             "flags": ["catastrophic-overfitting"] if kept.overfits_catastrophically else [],
             "history": [asdict(epoch) for epoch in history],
+            "speedups": speedups,
+            "processes": world()[1],
             "machine": describe_machine(device),
         }
         if not is_trained(self.folder):

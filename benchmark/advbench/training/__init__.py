@@ -3,7 +3,7 @@
 from advbench.training.defense import Batch, Defense, Update, perturb
 from advbench.training.network import Architecture, Network
 from advbench.training.observer import Epoch, Observer
-from advbench.training.ranks import mean_across_ranks
+from advbench.training.ranks import mean_across_ranks, whole_batch
 from advbench.training.recipe import Recipe, step_schedule
 
 __all__ = [
@@ -18,4 +18,5 @@ __all__ = [
     "mean_across_ranks",
     "perturb",
     "step_schedule",
+    "whole_batch",
 ]

@@ -1,5 +1,6 @@
 """Batches, cut and augmented on the device that holds the bytes."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -23,34 +24,42 @@ def crop_and_mirror(pixels: Tensor, padding: str) -> Tensor:
 
 
 class Batches:
-    """An epoch has as many images as the training set, whatever share of them is extra."""
+    """An epoch has as many whole batches as the training set fills, whatever share of each is extra."""
 
     def __init__(
         self, images: ImageSet, extra: ImageSet | None, recipe: Recipe, augment: bool, device: torch.device
     ) -> None:
         self.recipe, self.augment, self.device = recipe, augment and recipe.augment, device
-        size = min(recipe.batch_size, len(images))
-        extra_size = min(size - 1, round(size * recipe.extra_share)) if extra else 0
-        self.sources = [(images.to(device), size - extra_size)]
+        self.size = min(recipe.batch_size, len(images))
+        self.count = len(images) // self.size
+        extra_size = min(self.size - 1, math.ceil(self.size * recipe.extra_share)) if extra else 0
+        self.sources = [(images.to(device), self.size - extra_size)]
         if extra and extra_size:
             self.sources.append((extra.to(device), extra_size))
-        self.count = len(images) // size
 
     def epoch(self, seed: int, rank: int = 0, ranks: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
-        """All ranks shuffle alike by `seed`, and each takes its part of every batch."""
-        shuffler = torch.Generator().manual_seed(seed)
-        orders = []
+        """All ranks shuffle alike by `seed`, and the images of every batch are dealt out to them in turn."""
+        shuffler, orders, dealt = torch.Generator().manual_seed(seed), [], 0
         for source, share in self.sources:
             rounds = -(-self.count * share // len(source))
             order = torch.cat([torch.randperm(len(source), generator=shuffler) for _ in range(rounds)])
-            orders.append(order[: self.count * share].view(self.count, share)[:, rank::ranks].to(source.labels.device))
+            own = order[: self.count * share].view(self.count, share)[:, (rank - dealt) % ranks :: ranks]
+            if own.numel():
+                orders.append((source, own.to(source.labels.device)))
+            dealt += share
         for index in range(self.count):
-            parts = [self._read(source, order[index]) for (source, _), order in zip(self.sources, orders, strict=True)]
+            parts = [self._read(source, order[index]) for source, order in orders]
             images, labels = (torch.cat(column) for column in zip(*parts, strict=True))
             yield images.contiguous(memory_format=torch.channels_last), labels
 
     def _read(self, source: ImageSet, rows: Tensor) -> tuple[Tensor, Tensor]:
-        pixels = source.training_pixels(rows).to(self.device, non_blocking=True)
+        pixels = self._moved(source.training_pixels(rows) if self.recipe.augment else source.pixels(rows))
         if self.augment:
             pixels = crop_and_mirror(pixels, self.recipe.padding)
-        return as_floats(pixels), source.labels[rows].to(self.device, non_blocking=True)
+        return as_floats(pixels), self._moved(source.labels[rows])
+
+    def _moved(self, tensor: Tensor) -> Tensor:
+        # Only a copy from pinned memory lets the host run ahead of the GPU.
+        if self.device.type == "cuda" and not tensor.is_cuda:
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from advbench.errors import InputError
 from advbench.storage import read_record, read_tensors, replacing, write_record, write_tensors
+from advbench.training.ranks import is_first_rank
 
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
@@ -21,7 +22,6 @@ def is_trained(folder: Path) -> bool:
 def save_trained(folder: Path, weights: dict[str, Tensor], description: dict[str, Any]) -> None:
     write_tensors(folder / WEIGHTS, weights, {})
     write_record(folder / DESCRIPTION, description)
-    (folder / UNFINISHED).unlink(missing_ok=True)
 
 
 def read_trained(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -32,7 +32,7 @@ def read_trained(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def copy_trained(source: Path, destination: Path) -> None:
-    if not is_trained(destination):
+    if is_first_rank() and not is_trained(destination):
         for name in (WEIGHTS, DESCRIPTION):
             with replacing(destination / name) as scratch:
                 shutil.copyfile(source / name, scratch)

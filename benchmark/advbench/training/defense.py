@@ -12,6 +12,7 @@ from advbench.data.image_set import ImageSet
 from advbench.evaluation.ascent import Reading, ascend, steps_of
 from advbench.options import Configurable
 from advbench.threat import Threat
+from advbench.training.passes import attacking
 from advbench.training.recipe import Recipe
 
 
@@ -32,7 +33,7 @@ Update = Callable[[Callable[[], Tensor]], None]
 
 class Defense(Configurable):
     """Override what you need. Options are annotated fields; state belongs in buffers of the module that `wrap` returns,
-    and goes into the checkpoint with the weights.
+    and goes into the checkpoint with the weights. A buffer that is not persistent lasts only until training ends.
 
     A defense that overrides neither `loss` nor `step` only wraps. It applies to a `--model` too, and otherwise to a
     network trained by plain cross-entropy.
@@ -75,7 +76,8 @@ def perturb(
 
     def probe(points: Tensor, _rows: Tensor, _step: int) -> Reading:
         points = points.detach().requires_grad_()
-        value = objective(points)
+        with attacking():
+            value = objective(points)
         return Reading(value.detach(), torch.autograd.grad(value, points)[0])
 
     start = threat.sample(images) if start is None else start

@@ -7,6 +7,7 @@ from advbench.data.image_set import ImageSet
 from advbench.evaluation.losses import cross_entropy
 from advbench.threat import Threat
 from advbench.training.defense import perturb
+from advbench.training.ranks import mean_across_ranks, world
 
 MANY_STEPS = (0.5, 0.5, 0.25, 0.25, 0.25, 0.25, 0.25)
 
@@ -15,8 +16,8 @@ def accuracies(
     model: nn.Module, sample: ImageSet, threat: Threat, batch_size: int, device: torch.device
 ) -> list[float]:
     """Accuracy on clean images, after one step of eps, and after seven smaller ones."""
-    right = torch.zeros(3, device=device)
-    for start in range(0, len(sample), batch_size):
+    (rank, ranks), right = world(), torch.zeros(3, device=device)
+    for start in range(rank * batch_size, len(sample), ranks * batch_size):
         images, labels = sample.batch(range(start, start + batch_size), device)
         images = images.contiguous(memory_format=torch.channels_last)
 
@@ -26,4 +27,4 @@ def accuracies(
         tries = images, perturb(objective, images, threat, [1], images), perturb(objective, images, threat, MANY_STEPS)
         with torch.no_grad():
             right += torch.stack([(model(points).argmax(1) == labels).sum() for points in tries])
-    return (right / len(sample)).tolist()
+    return [round(mean * ranks) / len(sample) for mean in mean_across_ranks(right).tolist()]

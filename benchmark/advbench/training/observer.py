@@ -11,6 +11,7 @@ class Epoch:
     """One line of the training log. `number` counts from 1, and `seconds` is all the training time so far.
 
     The accuracies are fractions, measured on the validation images, or on a few training images if there are none.
+    `attacked` says whether the defense differentiated the network with respect to its images.
     """
 
     number: int
@@ -20,11 +21,12 @@ class Epoch:
     clean: float
     one_step: float
     many_steps: float
+    attacked: bool
 
     @property
     def overfits_catastrophically(self) -> bool:
-        """Whether the model has learnt to resist a single step only."""
-        return self.one_step - self.many_steps > 0.3 and self.many_steps < self.one_step / 2
+        """Whether the model has learnt to resist a single step only. Plain training can show the same gap."""
+        return self.attacked and self.one_step - self.many_steps > 0.2 and self.many_steps < self.one_step / 2
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,7 @@ class Recipe:
         require(self.lr > 0, f"recipe.lr must be positive, not {self.lr}.")
         require(self.padding in ("constant", "reflect"), "recipe.padding must be constant or reflect.")
         require(min(self.validation, self.weight_decay) >= 0, "recipe.validation and weight_decay cannot be negative.")
+        require(self.momentum > 0 or not self.nesterov, "recipe.nesterov needs a recipe.momentum above 0.")
         for name in ("momentum", "average", "extra_share"):
             require(0 <= getattr(self, name) < 1, f"recipe.{name} must be in [0, 1), not {getattr(self, name)}.")
 

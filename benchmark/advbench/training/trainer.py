@@ -6,17 +6,16 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from advbench.data.image_set import ImageSet
-from advbench.errors import InputError, TrainingError
+from advbench.errors import TrainingError
 from advbench.evaluation.classifier import frozen
-from advbench.hardware import has_fast_bfloat16
-from advbench.layers import multiply_adds, trace_layers
-from advbench.progress import tracking
+from advbench.options import require
+from advbench.progress import say, tracking
 from advbench.randomness import derive_seed, preserving_global_state, seed_everything
 from advbench.storage import read_tensors, write_tensors
 from advbench.threat import Threat
@@ -25,12 +24,13 @@ from advbench.training.defense import Batch, Defense
 from advbench.training.monitor import accuracies
 from advbench.training.network import Network
 from advbench.training.observer import Epoch, Observer
+from advbench.training.passes import FastPasses, choose_speedups
+from advbench.training.ranks import averaging_gradients, from_first_rank, is_first_rank, mean_across_ranks, world
 from advbench.training.recipe import Recipe
 
-TRAINER_VERSION = 1
+TRAINER_VERSION = 2
 MONITORED_IMAGES = 128
 STATISTICS_IMAGES = 1024
-BFLOAT16_PAYS_FROM_MULTIPLY_ADDS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,38 @@ class Training:
     threat: Threat
     seed: int
 
+    def check(self) -> None:
+        count, held_out, ranks = len(self.images), self.recipe.validation, world()[1]
+        require(
+            count >= held_out + 2,
+            f"{count} training images are too few, with {held_out} held out for validation. "
+            "Give more images, or --set recipe.validation to fewer.",
+        )
+        size = min(self.recipe.batch_size, count - held_out)
+        require(
+            size % ranks == 0 and size >= 2 * ranks,
+            f"A batch of {size} cannot be shared evenly among {ranks} processes, with at least 2 images for each. "
+            "Change the number of processes, or --set recipe.batch_size.",
+        )
+
+
+class Trained(NamedTuple):
+    weights: dict[str, Tensor]
+    history: list[Epoch]
+    speedups: tuple[str, ...]
+
 
 def kept_epoch(history: Sequence[Epoch], recipe: Recipe) -> Epoch:
     return max(history, key=lambda epoch: (epoch.many_steps, epoch.clean)) if recipe.validation else history[-1]
 
 
-def train(
-    training: Training, device: torch.device, checkpoint: Path, observers: Sequence[Observer] = ()
-) -> tuple[dict[str, Tensor], list[Epoch]]:
-    """Return the weights to evaluate and the log. `checkpoint` is written after each epoch, and resumed from."""
+def train(training: Training, device: torch.device, checkpoint: Path, observers: Sequence[Observer] = ()) -> Trained:
+    """`checkpoint` is written after each epoch, and resumed from."""
     with preserving_global_state(device), torch.enable_grad(), tracking(f"training {training.title}") as show:
         trainer = Trainer(training, device)
-        if checkpoint.exists():
-            trainer.restore(*read_tensors(checkpoint))
+        if saved := from_first_rank(lambda: read_tensors(checkpoint) if checkpoint.exists() else None):
+            trainer.restore(*saved)
+            say(f"{training.title}: resuming after epoch {len(trainer.history)}")
         while len(trainer.history) < training.recipe.epochs:
             epoch = trainer.run_epoch(show)
             if epoch is None:
@@ -68,20 +87,27 @@ def train(
                     f"Training {training.title} stopped: the loss turned NaN or infinite in epoch "
                     f"{len(trainer.history) + 1}. {kept}Try a lower rate, with --set recipe.lr=..."
                 )
-            with frozen(trainer.evaluated):
-                for observer in observers:
-                    observer.see(training.title, epoch, trainer.evaluated)
-            write_tensors(checkpoint, *trainer.state())
-    return trainer.kept or trainer.evaluated.state_dict(), trainer.history
+            if is_first_rank():
+                with frozen(trainer.evaluated):
+                    for observer in observers:
+                        observer.see(training.title, epoch, trainer.evaluated)
+                write_tensors(checkpoint, *trainer.state())
+    return Trained(trainer.kept or trainer.evaluated.state_dict(), trainer.history, trainer.speedups)
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    """All of a model's state, with the buffers that a state dict leaves out."""
+    return model.state_dict() | dict(model.named_buffers())
 
 
 class Trainer:
+    """`evaluated` is the model itself, or the moving average of its weights."""
+
     def __init__(self, training: Training, device: torch.device) -> None:
+        training.check()
         self.training, self.recipe, self.device = training, training.recipe, device
         order = torch.randperm(len(training.images), generator=torch.Generator().manual_seed(0))
         held_out = self.recipe.validation
-        if len(order) < held_out + 2:
-            raise InputError(f"{len(order)} training images are too few, with {held_out} held out for validation.")
         images = training.images.subset(order[held_out:].sort().values) if held_out else training.images
         self.monitored = training.images.subset(order[: held_out or MONITORED_IMAGES])
         self.batches = Batches(images, training.extra, self.recipe, training.augment, device)
@@ -91,14 +117,16 @@ class Trainer:
         sample, _ = training.images.batch(order[held_out:][:STATISTICS_IMAGES])
         network.mean.copy_(sample.mean((0, 2, 3))[:, None, None])
         network.std.copy_(sample.std((0, 2, 3))[:, None, None].clamp_min(1e-3))
-        with frozen(network):
-            work = multiply_adds(trace_layers(network, sample[:1]))
-        self.bfloat16 = has_fast_bfloat16(device) and work >= BFLOAT16_PAYS_FROM_MULTIPLY_ADDS
+        self.speedups = choose_speedups(network, len(images) * self.recipe.epochs, device)
+        self.passes = FastPasses(self.speedups)
+        # The monitor's few passes, at other batch sizes, would not repay their compilation.
+        self.monitor_passes = FastPasses(tuple(name for name in self.speedups if name != "compile"))
         wrapped: Any = training.defense.wrap(network)
         self.model: nn.Module = wrapped.to(device, memory_format=torch.channels_last)
-        training.defense.prepare(self.model, images)
+        training.defense.prepare(self.model, self.batches.sources[0][0])
 
         self.evaluated = copy.deepcopy(self.model) if self.recipe.average else self.model
+        self.shared_loss = averaging_gradients(self.model)
         self.optimizer = torch.optim.SGD(
             self.model.parameters(),
             self.recipe.lr,
@@ -111,48 +139,60 @@ class Trainer:
         self.kept: dict[str, Tensor] = {}
         self.total_loss = torch.zeros((), device=device)
 
-    def _autocast(self, enabled: bool = True) -> torch.autocast:
-        # Cached casts would go stale when a defense moves the weights within a step.
-        return torch.autocast(self.device.type, torch.bfloat16, self.bfloat16 and enabled, cache_enabled=False)
-
     def _update(self, compute_loss: Callable[[], Tensor]) -> None:
-        loss = compute_loss()
-        with self._autocast(enabled=False):
-            self.optimizer.zero_grad()
-            loss.backward()
-            self.optimizer.step()
+        loss = self.shared_loss(compute_loss)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
         self.total_loss += loss.detach()
 
-    @torch.no_grad()
     def _average(self, step: int) -> None:
         # The warm-up keeps the random first weights out of a short run's average.
         decay = min(self.recipe.average, (step + 1) / (step + 10))
-        for mean, now in zip(self.evaluated.state_dict().values(), self.model.state_dict().values(), strict=True):
-            mean.lerp_(now, 1 - decay) if mean.is_floating_point() else mean.copy_(now)
+        pairs = zip(self.evaluated.state_dict().values(), self.model.state_dict().values(), strict=True)
+        means, weights = [], []
+        for mean, weight in pairs:
+            if mean.is_floating_point():
+                means.append(mean)
+                weights.append(weight)
+            else:
+                mean.copy_(weight)
+        torch._foreach_lerp_(means, weights, 1 - decay)
+
+    def take_steps(self, show: Callable[[float], None]) -> None:
+        """The next epoch's steps. Nothing here waits for the device."""
+        training, number, count = self.training, len(self.history), self.batches.count
+        seed_everything(derive_seed(training.seed, "epoch", number, world()[0]), self.device)
+        batches = self.batches.epoch(derive_seed(training.seed, "order", number), *world())
+        self.model.train()
+        self.total_loss.zero_()
+        with self.passes.within(self.model):
+            for index, (images, labels) in enumerate(batches):
+                step = number * count + index
+                progress = (step + 0.5) / (self.recipe.epochs * count)
+                self.optimizer.param_groups[0].update(self.recipe.rates(progress))
+                training.defense.step(self.model, Batch(images, labels, training.threat, index, progress), self._update)
+                if self.recipe.average:
+                    self._average(step)
+                show(progress)
 
     def run_epoch(self, show: Callable[[float], None]) -> Epoch | None:
         """Train for one more epoch and log it. Returns None, and logs nothing, if training diverged."""
-        training, number, count = self.training, len(self.history), self.batches.count
-        seed_everything(derive_seed(training.seed, "epoch", number), self.device)
         began = time.perf_counter()
-        self.model.train()
-        self.total_loss.zero_()
-        for index, (images, labels) in enumerate(self.batches.epoch(derive_seed(training.seed, "order", number))):
-            step = number * count + index
-            progress = (step + 0.5) / (self.recipe.epochs * count)
-            self.optimizer.param_groups[0].update(self.recipe.rates(progress))
-            with self._autocast():
-                training.defense.step(self.model, Batch(images, labels, training.threat, index, progress), self._update)
-            if self.recipe.average:
-                self._average(step)
-            show(progress)
-        loss = float(self.total_loss) / count
-        if not math.isfinite(loss) or not all(weight.isfinite().all() for weight in self.model.parameters()):
+        self.take_steps(show)
+        # Each rank has normalised its own images, and only the first one's statistics are saved.
+        for buffer in dict.fromkeys([*self.model.buffers(), *self.evaluated.buffers()]):
+            if buffer.is_floating_point():
+                buffer.copy_(mean_across_ranks(buffer))
+        loss = float(mean_across_ranks(self.total_loss)) / self.batches.count
+        if not math.isfinite(loss) or any(tensor.isnan().any() for tensor in self.model.state_dict().values()):
             return None
         seconds = time.perf_counter() - began + (self.history[-1].seconds if self.history else 0)
-        with frozen(self.evaluated), self._autocast():
-            measured = accuracies(self.evaluated, self.monitored, training.threat, self.recipe.batch_size, self.device)
-        epoch = Epoch(number + 1, self.recipe.epochs, loss, seconds, *measured)
+        with frozen(self.evaluated), self.monitor_passes.within(self.evaluated):
+            size = self.batches.size // world()[1]
+            clean, one_step, many = accuracies(self.evaluated, self.monitored, self.training.threat, size, self.device)
+        number, attacked = len(self.history) + 1, self.passes.saw_attack
+        epoch = Epoch(number, self.recipe.epochs, loss, seconds, clean, one_step, many, attacked)
         self.history.append(epoch)
         if self.recipe.validation and kept_epoch(self.history, self.recipe) is epoch:
             self.kept = copy.deepcopy(self.evaluated.state_dict())
@@ -161,7 +201,7 @@ class Trainer:
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         velocity = self.optimizer.state_dict()["state"]
         groups = {
-            "model": self.model.state_dict(),
+            "model": _tensors(self.model),
             "average": self.evaluated.state_dict() if self.recipe.average else {},
             "kept": self.kept,
             "momentum": {str(place): state["momentum_buffer"] for place, state in velocity.items() if state},
@@ -173,7 +213,8 @@ class Trainer:
         def group(prefix: str) -> dict[str, Tensor]:
             return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
-        self.model.load_state_dict(group("model/"))
+        for name, tensor in _tensors(self.model).items():
+            tensor.copy_(tensors[f"model/{name}"])
         if self.recipe.average:
             self.evaluated.load_state_dict(group("average/"))
         weights = list(self.model.parameters())
@@ -182,3 +223,4 @@ class Trainer:
             self.optimizer.state[weight]["momentum_buffer"] = torch.empty_like(weight).copy_(velocity)
         self.kept = group("kept/")
         self.history = [Epoch(**epoch) for epoch in record["history"]]
+        self.passes.saw_attack = self.history[-1].attacked

@@ -3,16 +3,19 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from advbench import Batch, Recipe, perturb, step_schedule
-from advbench_plugins.defenses.multistep import MultiStep, divergence, evaluating, jittered
+from advbench_plugins.defenses.inner import divergence, evaluating, jittered
+from advbench_plugins.defenses.multistep import MultiStep
+from advbench_plugins.defenses.recipes import paper_and_authors
 
 
 class TRADES(MultiStep):
     """TRADES (Zhang et al., 2019): clean cross-entropy, plus the divergence that an attack can cause."""
 
     name = "trades"
-    recipes = (
-        Recipe("paper", 100, 128, 0.1, step_schedule([0.74, 0.89, 0.99]), weight_decay=2e-4),
-        Recipe("authors", 76, 128, 0.1, step_schedule([74 / 76]), weight_decay=2e-4),
+    recipes = paper_and_authors(
+        Recipe("authors", epochs=76, batch_size=128, lr=0.1, schedule=step_schedule([74 / 76]), weight_decay=2e-4),
+        epochs=100,
+        schedule=step_schedule([0.74, 0.89, 0.99]),
     )
     step_size: float = 0.226
     beta: float = 6.0

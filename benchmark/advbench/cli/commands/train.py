@@ -11,11 +11,16 @@ from advbench.cli.options import request_from, training_options
 @click.command("train")
 @training_options
 def command(**options: Any) -> None:
-    """Train (or reuse) each defense, and print the folder that holds it."""
-    from advbench.runs.execute import train
+    """Train (or reuse) each defense, and print the folder that holds it.
 
-    with redirect_stdout(sys.stderr):
-        done = train(request_from(options))
-    for path in done.paths:
-        click.echo(path)
-    exit_on_failures(done.failures)
+    Under torchrun, the processes train each model together.
+    """
+    from advbench.runs.execute import train
+    from advbench.training.ranks import is_first_rank, joining_ranks
+
+    with redirect_stdout(sys.stderr), joining_ranks(options["device"] or "") as device:
+        done, reports = train(request_from(options | {"device": device})), is_first_rank()
+    if reports:
+        for path in done.paths:
+            click.echo(path)
+        exit_on_failures(done.failures)

@@ -1,13 +1,18 @@
 """Algorithm 1 and equation 4.7."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, cross_entropy
 
-from advbench import Batch, Defense, ImageSet, Network, Recipe, mean_across_ranks, perturb, require
+from advbench import Batch, Defense, ImageSet, Network, Recipe, perturb, require, whole_batch
 from advbench_plugins.defenses.phaseat.component import first_component
 from advbench_plugins.defenses.phaseat.model import PhaseShifted
 from advbench_plugins.defenses.phaseat.spectrum import coefficient_gap, discrepancy
+from advbench_plugins.defenses.recipes import paper_and_authors
+
+RECIPES = paper_and_authors(Recipe("authors", epochs=30, batch_size=256, lr=0.1, cycle_momentum=True))
 
 
 class PhaseAT(Defense):
@@ -15,9 +20,8 @@ class PhaseAT(Defense):
 
     name = "phaseat"
     recipes = (
-        Recipe("paper", epochs=30, batch_size=256, lr=0.1, cycle_momentum=True),
-        Recipe("paper/imagenet100", epochs=50, batch_size=128, lr=0.1, cycle_momentum=True),
-        Recipe("authors", epochs=30, batch_size=256, lr=0.1, cycle_momentum=True),
+        *RECIPES,
+        *(replace(each, name=f"{each.name}/imagenet100", epochs=50, batch_size=128) for each in RECIPES),
     )
     heads: int = 3
     frequencies: int = 50_000
@@ -34,12 +38,14 @@ class PhaseAT(Defense):
 
     def wrap(self, network: Network) -> PhaseShifted:
         model = PhaseShifted(network, self.heads, self.frequencies, self.scale)
-        # The moving averages of the clean and adversarial coefficients are only ever subtracted, so one buffer will do.
-        model.register_buffer("gap", torch.zeros(2, model.classes, self.frequencies))
+        model.register_load_state_dict_pre_hook(lambda _model, weights, prefix, *_: weights.pop(f"{prefix}gap", None))
         return model
 
     def prepare(self, model: PhaseShifted, training_set: ImageSet) -> None:
         model.component.copy_(first_component(training_set))
+        # The moving averages of the clean and adversarial coefficients are only ever subtracted, so one buffer will do.
+        # It takes 400 MB at 1,000 classes, and a trained model needs only its norm.
+        model.register_buffer("gap", model.discrepancy.new_zeros(2, model.classes, self.frequencies), persistent=False)
 
     def attack(self, model: PhaseShifted, batch: Batch) -> Tensor:
         attacked = model.variant(detach_phase=self.detach_phase)
@@ -61,7 +67,9 @@ class PhaseAT(Defense):
     @torch.no_grad()
     def _update_discrepancy(self, model: PhaseShifted, clean: Tensor, parts: Tensor, positions: Tensor) -> None:
         frequencies, clean_positions = model.draw(len(clean), 1), model.position(clean)
-        before = model.shift(model.parts(clean), clean_positions, frequencies)[0], clean_positions
-        after = model.shift(parts, positions, frequencies)[0], positions
-        gap = mean_across_ranks(coefficient_gap(before, after, self.frequencies).contiguous())
+        before, after = (
+            (whole_batch(model.shift(heads, places, frequencies)[0]), whole_batch(places))
+            for heads, places in ((model.parts(clean), clean_positions), (parts, positions))
+        )
+        gap = coefficient_gap(before, after, self.frequencies)
         model.discrepancy.copy_(discrepancy(model.get_buffer("gap").lerp_(gap, 1 - self.decay)))

@@ -6,21 +6,30 @@ import torch
 from torch import Tensor
 
 
-def fourier_coefficients(outputs: Tensor, positions: Tensor, frequencies: int) -> Tensor:
-    """Σⱼ outputs[j]·exp(−2πik·positions[j]) for each k below `frequencies`, as real and imaginary parts.
+def turned(turns: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosine and sine of 2π·turns. Whole turns are dropped in float64, and what is left fits float32."""
+    angles = turns.frac().float().mul_(math.tau)
+    return angles.cos(), angles.sin()
 
-    With k = a·side + b the exponential factors into two small tables, and the sum becomes one matrix product. The
-    result is 2 × classes × frequencies.
+
+def fourier_coefficients(outputs: Tensor, positions: Tensor, frequencies: int) -> Tensor:
+    """Σⱼ outputs[j]·exp(−2πik·positions[j]) for each k below `frequencies`, as 2 × classes × frequencies.
+
+    With k = centre ± offset, the exponential factors into two small tables and the sum into matrix products. The two
+    signs share those products, which halves the arithmetic.
     """
-    side = math.isqrt(frequencies - 1) + 1
-    counts = torch.arange(side, dtype=torch.float64, device=positions.device)[:, None]
-    # Whole turns are dropped in float64. What is left is small enough for float32.
-    coarse, fine = (-math.tau * (counts * step * positions).frac().float() for step in (side, 1))
+    classes = outputs.shape[1]
+    width = math.isqrt(min(classes, 16) * frequencies // 2) + 1
+    half = -(-frequencies // (2 * width))
+    counts = torch.arange(max(width, half), dtype=torch.float64, device=positions.device)
+    offsets, centres = (counts[:half] + 0.5) * width, counts[:width] + (half - 0.5) * width
+    weights = outputs.float().T[:, None]
+    by_cosine, by_sine = ((weights * table).flatten(0, 1) for table in turned(offsets[:, None] * positions))
+    real, imaginary = turned(positions[:, None] * -centres)
     with torch.autocast(positions.device.type, enabled=False):
-        weighted = outputs.float().T[:, None] * torch.stack([coarse.cos(), coarse.sin()])[:, None]
-        left = torch.cat([weighted[0], weighted[1]], 2).flatten(0, 1)
-        right = torch.stack([torch.cat([fine.cos(), -fine.sin()], 1), torch.cat([fine.sin(), fine.cos()], 1)])
-        return (left @ right.mT).view(2, outputs.shape[1], -1)[..., :frequencies]
+        even = (by_cosine @ torch.cat([real, imaginary], 1)).view(classes, half, 2, width).permute(2, 0, 1, 3)
+        odd = (by_sine @ torch.cat([imaginary, -real], 1)).view(classes, half, 2, width).permute(2, 0, 1, 3)
+    return torch.cat([(even - odd).flip(2), even + odd], 2).flatten(2)[..., :frequencies]
 
 
 def coefficient_gap(clean: tuple[Tensor, Tensor], adversarial: tuple[Tensor, Tensor], frequencies: int) -> Tensor:

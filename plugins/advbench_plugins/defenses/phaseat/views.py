@@ -1,10 +1,13 @@
 """What an attacker who knows PhaseAT would search on."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
 from advbench import View
 from advbench_plugins.defenses.phaseat.model import PhaseShifted
+from advbench_plugins.defenses.phaseat.spectrum import turned
 
 
 class ZeroFrequency(nn.Module):
@@ -32,16 +35,16 @@ class Mean(nn.Module):
 
     def _expected_turn(self, positions: Tensor) -> Tensor:
         """The real and imaginary parts of E[exp(iωz)], with ω = a·side + b split over two small tables."""
-        weights = self.model.discrepancy.add(1e-30)
-        side = int((len(weights) - 1) ** 0.5) + 1
+        weights = self.model.discrepancy.float().add(1e-30)
+        side = math.isqrt(len(weights) - 1) + 1
         table = nn.functional.pad(weights / weights.sum(), (0, side * side - len(weights))).view(side, side)
         counts = torch.arange(side, dtype=torch.float64, device=positions.device)
-        coarse, fine = ((positions[:, None] * counts * step % (2 * torch.pi)).float() for step in (side, 1))
+        turns = positions[:, None] * counts / math.tau
+        (coarse_cosine, coarse_sine), (fine_cosine, fine_sine) = turned(turns * side), turned(turns)
         with torch.autocast(positions.device.type, enabled=False):
-            cosines, sines = coarse.cos() @ table, coarse.sin() @ table
-        return torch.stack([cosines * fine.cos() - sines * fine.sin(), cosines * fine.sin() + sines * fine.cos()]).sum(
-            2
-        )
+            cosines, sines = coarse_cosine @ table, coarse_sine @ table
+        real, imaginary = cosines * fine_cosine - sines * fine_sine, cosines * fine_sine + sines * fine_cosine
+        return torch.stack([real.sum(1), imaginary.sum(1)])
 
 
 VIEWS = [
