@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from advbench.data.dataset import Preprocessing
+from advbench.data.preprocessing import Preprocessing
 from advbench.threat import Threat
+from advbench.weights import load_weights
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,23 @@ class LoadedModel:
 
 @dataclass(frozen=True)
 class Loader:
-    """`load(spec, dataset_name, threat)` is called for the specs that `accepts` says yes to."""
+    """`load(spec, dataset_name, threat)` is called for the specs that `accepts` says yes to.
+
+    `load_with(spec, dataset_name, threat, weights)` is for a loader that would otherwise fetch weights of its own
+    only to have them replaced.
+    """
 
     name: str
     accepts: Callable[[str], bool]
     load: Callable[[str, str, Threat], LoadedModel]
     description: str = ""
+    load_with: Callable[[str, str, Threat, Path], LoadedModel] | None = None
+
+    def open(self, spec: str, dataset: str, threat: Threat, weights: str = "") -> LoadedModel:
+        path = Path(weights).expanduser()
+        if weights and self.load_with:
+            return self.load_with(spec, dataset, threat, path)
+        loaded = self.load(spec, dataset, threat)
+        if weights:
+            load_weights(loaded.module if loaded.weights_into is None else loaded.weights_into, path)
+        return loaded

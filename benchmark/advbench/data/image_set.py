@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advbench.errors import InputError
 from advbench.identity import tensor_digest
+from advbench.limits import MAX_CLASSES
 
 
 class ImageSet(ABC):
@@ -33,6 +34,14 @@ class ImageSet(ABC):
     @abstractmethod
     def digest(self) -> str:
         """Changes whenever a pixel or a label does."""
+
+    def check_outputs(self, outputs: int) -> None:
+        """Raise InputError if the labels cannot be those of a model with this many classes."""
+        if int(self.labels.max()) >= outputs:
+            raise InputError(
+                f"The labels go up to {int(self.labels.max())}, but the model has only {outputs} classes. "
+                "Labels count from 0. Check that the model and the data set belong together."
+            )
 
     def training_pixels(self, rows: Tensor) -> Tensor:
         """A set that decodes files may crop them at random here, using torch's global generator."""
@@ -73,8 +82,10 @@ class ArrayImages(ImageSet):
                 f"{source} has {len(pixels)} images but labels of shape {tuple(targets.shape)}. "
                 "Give one class index per image."
             )
-        if (targets != targets.long()).any() or targets.long().min() < 0:
+        if (targets.double() != targets.long()).any() or targets.long().min() < 0:
             raise InputError(f"{source} has labels that are negative or not whole numbers. Give class indices from 0.")
+        if targets.long().max() >= MAX_CLASSES:
+            raise InputError(f"{source} has labels past the limit of {MAX_CLASSES:,} classes. Number them from 0.")
         return cls(_in_range(pixels, source), targets.long(), int(targets.long().max()) + 1)
 
     def pixels(self, rows: Tensor) -> Tensor:
@@ -95,7 +106,8 @@ def _as_tensor(values: Any, what: str) -> Tensor:
     if isinstance(values, Tensor):
         return values.detach()
     try:
-        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+        array = np.asarray(values)
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} are not an array of numbers ({error}).") from None
 
@@ -104,7 +116,10 @@ def _in_range(pixels: Tensor, source: str) -> Tensor:
     if pixels.dtype == torch.uint8:
         return pixels
     if not pixels.is_floating_point():
-        raise InputError(f"{source} has images of type {pixels.dtype}. Give uint8, or floats in [0, 1].")
+        raise InputError(
+            f"{source} has images of type {pixels.dtype}, in [{int(pixels.long().min())}, {int(pixels.long().max())}]. "
+            "Give uint8, or floats in [0, 1]."
+        )
     low, high = (float(bound) for bound in torch.aminmax(pixels))
     # Resizing overshoots [0, 1] by a rounding error, which is no reason to refuse an image.
     if not -1e-5 <= low <= high <= 1 + 1e-5:
