@@ -11,4 +11,5 @@ def advbench_suites() -> list[Suite]:
         Suite("whitebox", whitebox, "The PhaseAT paper's white-box columns, and the fast search as `adaptive`"),
         Suite("blackbox", ["transfer_vgg11", "transfer_resnet18", "square"], "Transfer and query attacks"),
         Suite("standard", ["autoattack"], "The reference AutoAttack, as RobustBench runs it"),
+        Suite("fourier", ["sfa", "ssfa", "noise"], "One Fourier wave for all images, beside noise of the same size"),
     ]

@@ -3,6 +3,7 @@
 from advbench import Attack, hookimpl
 from advbench_plugins.attacks.aa_eot import AutoAttackEOT
 from advbench_plugins.attacks.fast.attack import Fast
+from advbench_plugins.attacks.fourier import SFA, SSFA, Noise
 from advbench_plugins.attacks.frequency import Frequency
 from advbench_plugins.attacks.pgd import PGD
 from advbench_plugins.attacks.square import Square
@@ -12,4 +13,4 @@ from advbench_plugins.attacks.transfer import TransferResNet18, TransferVGG11
 
 @hookimpl
 def advbench_attacks() -> list[type[Attack]]:
-    return [Fast, PGD, AutoAttackEOT, Frequency, Standard, Square, TransferVGG11, TransferResNet18]
+    return [Fast, PGD, AutoAttackEOT, Frequency, Standard, Square, TransferVGG11, TransferResNet18, SFA, SSFA, Noise]

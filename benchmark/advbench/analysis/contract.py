@@ -1,0 +1,43 @@
+"""The contract of an analysis."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from advbench.analysis.specimen import Specimen
+from advbench.options import Configurable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+Rows = Iterable[Mapping[str, Any]]
+
+
+class Analysis(Configurable):
+    """Measures each model as rows of a table, and draws the table. Annotated fields are options, as for a defense.
+
+    The harness puts `model`, `dataset`, `norm`, `eps` and `seed` in front of every row, and writes the files.
+    """
+
+    default_n: ClassVar[int | None] = None
+    """How many test images to use at most, unless `--n` says."""
+    compares: ClassVar[bool] = False
+    """If true, each model's run folder gets the whole table and figure, and not only that model's share."""
+
+    def check(self, specimens: Sequence[Specimen]) -> None:
+        """Raise InputError for what cannot be analysed. Nothing has been trained yet, so do not touch the models."""
+
+    def measure(self, specimen: Specimen) -> Rows:
+        raise NotImplementedError
+
+    def measure_all(self, specimens: Sequence[Specimen]) -> list[Rows]:
+        """The rows of each specimen. Override this instead of `measure` to share work between models."""
+        return [list(self.measure(specimen)) for specimen in specimens]
+
+    def draw(self, table: "DataFrame", figure: "Figure") -> None:
+        """Draw on an empty figure. The table's text is already escaped for matplotlib."""
+        raise NotImplementedError
+
+    def summarize(self, table: "DataFrame") -> "DataFrame":
+        """What the command prints."""
+        return table.drop(columns=["dataset", "norm", "eps", "seed"])
