@@ -95,11 +95,6 @@ def train(training: Training, device: torch.device, checkpoint: Path, observers:
     return Trained(trainer.kept or trainer.evaluated.state_dict(), trainer.history, trainer.speedups)
 
 
-def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    """All of a model's state, with the buffers that a state dict leaves out."""
-    return model.state_dict() | dict(model.named_buffers())
-
-
 class Trainer:
     """`evaluated` is the model itself, or the moving average of its weights."""
 
@@ -133,8 +128,12 @@ class Trainer:
             self.recipe.momentum,
             weight_decay=self.recipe.weight_decay,
             nesterov=self.recipe.nesterov,
-            foreach=True,
+            fused=device.type in ("cpu", "cuda"),
         )
+        self.momenta = {
+            name: self.optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+            for name, weight in self.model.named_parameters()
+        }
         self.history: list[Epoch] = []
         self.kept: dict[str, Tensor] = {}
         self.total_loss = torch.zeros((), device=device)
@@ -198,29 +197,22 @@ class Trainer:
             self.kept = copy.deepcopy(self.evaluated.state_dict())
         return epoch
 
-    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        velocity = self.optimizer.state_dict()["state"]
+    def _live_tensors(self) -> dict[str, Tensor]:
+        """All that the next step depends on, with the buffers that a state dict leaves out."""
         groups = {
-            "model": _tensors(self.model),
+            "model": self.model.state_dict() | dict(self.model.named_buffers()),
             "average": self.evaluated.state_dict() if self.recipe.average else {},
-            "kept": self.kept,
-            "momentum": {str(place): state["momentum_buffer"] for place, state in velocity.items() if state},
+            "momentum": self.momenta,
         }
-        tensors = {f"{group}/{name}": tensor for group, members in groups.items() for name, tensor in members.items()}
-        return tensors, {"history": [asdict(epoch) for epoch in self.history]}
+        return {f"{group}/{name}": tensor for group, members in groups.items() for name, tensor in members.items()}
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        kept = {f"kept/{name}": tensor for name, tensor in self.kept.items()}
+        return self._live_tensors() | kept, {"history": [asdict(epoch) for epoch in self.history]}
 
     def restore(self, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
-        def group(prefix: str) -> dict[str, Tensor]:
-            return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-        for name, tensor in _tensors(self.model).items():
-            tensor.copy_(tensors[f"model/{name}"])
-        if self.recipe.average:
-            self.evaluated.load_state_dict(group("average/"))
-        weights = list(self.model.parameters())
-        for place, velocity in group("momentum/").items():
-            weight = weights[int(place)]
-            self.optimizer.state[weight]["momentum_buffer"] = torch.empty_like(weight).copy_(velocity)
-        self.kept = group("kept/")
+        for name, tensor in self._live_tensors().items():
+            tensor.copy_(tensors[name])
+        self.kept = {name.removeprefix("kept/"): tensors[name] for name in tensors if name.startswith("kept/")}
         self.history = [Epoch(**epoch) for epoch in record["history"]]
         self.passes.saw_attack = self.history[-1].attacked

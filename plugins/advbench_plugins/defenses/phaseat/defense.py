@@ -9,7 +9,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 from advbench import Batch, Defense, ImageSet, Network, Recipe, perturb, require, whole_batch
 from advbench_plugins.defenses.phaseat.component import first_component
 from advbench_plugins.defenses.phaseat.model import PhaseShifted
-from advbench_plugins.defenses.phaseat.spectrum import coefficient_gap, discrepancy
+from advbench_plugins.defenses.phaseat.spectrum import CoefficientGap, discrepancy
 from advbench_plugins.defenses.recipes import paper_and_authors
 
 RECIPES = paper_and_authors(Recipe("authors", epochs=30, batch_size=256, lr=0.1, cycle_momentum=True))
@@ -43,9 +43,7 @@ class PhaseAT(Defense):
 
     def prepare(self, model: PhaseShifted, training_set: ImageSet) -> None:
         model.component.copy_(first_component(training_set))
-        # The moving averages of the clean and adversarial coefficients are only ever subtracted, so one buffer will do.
-        # It takes 400 MB at 1,000 classes, and a trained model needs only its norm.
-        model.register_buffer("gap", model.discrepancy.new_zeros(2, model.classes, self.frequencies), persistent=False)
+        model.gap = CoefficientGap(model.classes, self.frequencies, model.discrepancy.device)
 
     def attack(self, model: PhaseShifted, batch: Batch) -> Tensor:
         attacked = model.variant(detach_phase=self.detach_phase)
@@ -71,5 +69,5 @@ class PhaseAT(Defense):
             (whole_batch(model.shift(heads, places, frequencies)[0]), whole_batch(places))
             for heads, places in ((model.parts(clean), clean_positions), (parts, positions))
         )
-        gap = coefficient_gap(before, after, self.frequencies)
-        model.discrepancy.copy_(discrepancy(model.get_buffer("gap").lerp_(gap, 1 - self.decay)))
+        model.gap.add(before, after, self.decay)
+        model.discrepancy.copy_(discrepancy(model.gap))

@@ -7,16 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from advbench import Network
+from advbench_plugins.defenses.phaseat.spectrum import CoefficientGap
 
 
 class PhaseShifted(nn.Module):
     """Each head is a real and an imaginary linear map on shared features. Head 0 always has frequency 0.
 
-    The other heads' frequencies are drawn for each image, in proportion to `discrepancy`.
+    The other heads' frequencies are drawn for each image, in proportion to `discrepancy`. Only a model in training
+    has the `gap` that this comes from.
     """
 
     component: Tensor
     discrepancy: Tensor
+    gap: CoefficientGap
 
     def __init__(self, network: Network, heads: int, frequencies: int, scale: float) -> None:
         super().__init__()
