@@ -25,7 +25,7 @@ class Configurable:
 def parse_number(text: str | float, what: str) -> float:
     try:
         return float(Fraction(text.strip())) if isinstance(text, str) else float(text)
-    except (ValueError, TypeError, ZeroDivisionError):
+    except (ValueError, TypeError, ZeroDivisionError, OverflowError):
         raise InputError(f"{what} must be a decimal or a fraction such as 8/255, not {text!r}.") from None
 
 

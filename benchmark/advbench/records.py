@@ -1,12 +1,15 @@
 """A run's folder. docs/formats.md describes the files."""
 
+import hashlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from advbench.storage import read_record, read_tensors, write_record, write_tensors
+from advbench.storage import locked, read_record, read_tensor_record, read_tensors, write_record, write_tensors
 
 if TYPE_CHECKING:
     from advbench.evaluation.bench import Outcome
@@ -32,6 +35,10 @@ class RunFolder:
     @property
     def name(self) -> str:
         return self.path.name
+
+    def locked(self, part: str) -> AbstractContextManager[None]:
+        """A lock on one result, or on "run". Lock files stay outside the folder, which people copy and publish."""
+        return locked(self.path.parent / ".locks" / f"{self.name}.{part}")
 
     @property
     def record_path(self) -> Path:
@@ -68,9 +75,18 @@ class RunFolder:
     def chunk_paths(self, result: str) -> list[Path]:
         return sorted((self.path / "images" / result).glob("[!.]*.safetensors"))
 
-    def write_chunk(self, result: str, start: int, outcome: "Outcome") -> None:
+    def write_chunk(self, result: str, start: int, outcome: "Outcome", earlier: Sequence[frozenset[str]] = ()) -> None:
+        """`earlier` holds the flags that each earlier round on this chunk ended with."""
         record = {"flags": sorted(outcome.flags), "passes": outcome.passes, "seconds": outcome.seconds}
-        write_tensors(self.chunk_path(result, start), outcome.verdicts._asdict(), record)
+        rounds = {"earlier_flags": [sorted(flags) for flags in earlier]}
+        write_tensors(self.chunk_path(result, start), outcome.verdicts._asdict(), record | rounds)
+
+    def chunk_rounds(self, result: str, start: int) -> list[frozenset[str]]:
+        """The flags that each finished round on a chunk ended with. An escalating attack may take several."""
+        if not self.chunk_path(result, start).exists():
+            return []
+        record = read_tensor_record(self.chunk_path(result, start))
+        return [frozenset(flags) for flags in (*record["earlier_flags"], record["flags"])]
 
     def read_chunk(self, result: str, start: int, *, images: bool = True) -> "Outcome | None":
         """A chunk, if it is done. Without `images`, its verdicts hold an empty tensor in their place."""
@@ -99,5 +115,8 @@ class RunFolder:
             # A deterministic model's scores already order its candidates.
             "selection": verdicts.selection.round(decimals=7).tolist() if "randomized" in outcome.flags else None,
             "predictions": verdicts.predictions.tolist(),
+            "checksums": {
+                path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in self.chunk_paths(result)
+            },
         }
         write_record(self.result_path(result), record)

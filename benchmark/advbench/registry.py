@@ -5,17 +5,20 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import pluggy
 
 import advbench.hookspec
+from advbench.contract import check_hooks, check_offer
 from advbench.data.dataset import Dataset
 from advbench.errors import InputError, PluginError, unknown
 from advbench.evaluation.attack import Attack, Search
 from advbench.importing import import_file
-from advbench.options import configure
+from advbench.options import configure, option_values
 from advbench.progress import say
+from advbench.sources import imported_modules
 from advbench.training.network import Architecture
 
 KINDS = {
@@ -31,6 +34,7 @@ KINDS = {
     "observers": "observer",
     "analyses": "analysis",
 }
+CONFIGURABLE_KINDS = ("defenses", "attacks", "analyses")
 Settings = Mapping[str, Mapping[str, Any]]
 
 
@@ -49,6 +53,7 @@ class Registry:
 
     def __init__(self, files: Sequence[str | Path] = ()) -> None:
         self.failures: dict[str, str] = {}
+        self.files: list[ModuleType] = []
         self._entries: dict[str, dict[str, Entry]] = {}
         self._manager = pluggy.PluginManager("advbench")
         self._manager.add_hookspecs(advbench.hookspec)
@@ -58,17 +63,21 @@ class Registry:
             if not path.is_file():
                 raise InputError(f"The plugin file {path} does not exist.")
             self._register(str(path), lambda path=path: import_file(path))
+            self.files += filter(None, [self._manager.get_plugin(str(path))])
+        imported_modules()
 
     def _register(self, origin: str, load: Any) -> None:
         try:
-            self._manager.register(load(), origin)
-            self._manager.check_pending()
-        except Exception as error:
+            plugin = load()
+            if not self._manager.is_registered(plugin):
+                check_hooks(plugin)
+                self._manager.register(plugin, origin)
+        except (Exception, SystemExit) as error:
             if self._manager.has_plugin(origin):
                 self._manager.unregister(name=origin)
             self._fail(origin, error)
 
-    def _fail(self, origin: str, error: Exception) -> None:
+    def _fail(self, origin: str, error: BaseException) -> None:
         self.failures[origin] = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         say(f"Plugin {origin} is skipped: {self.failures[origin]}")
 
@@ -77,11 +86,11 @@ class Registry:
             found: dict[str, Entry] = {}
             for hook in getattr(self._manager.hook, f"advbench_{kind}").get_hookimpls():
                 try:
-                    offered = [(item.name, item) for item in hook.function()]
+                    offered = check_offer(kind, hook.function())
                 except Exception as error:
                     self._fail(hook.plugin_name, error)
                     continue
-                for name, item in offered:
+                for name, item in ((item.name, item) for item in offered):
                     if name in found:
                         raise PluginError(
                             f"Both {found[name].origin} and {hook.plugin_name} define the {KINDS[kind]} {name!r}. "
@@ -96,13 +105,32 @@ class Registry:
 
     def get(self, kind: str, name: str) -> Any:
         if name not in self.entries(kind):
-            skipped = f" These plugins failed to load: {', '.join(self.failures)}." if self.failures else ""
-            raise unknown(KINDS[kind], name, self.entries(kind), skipped)
+            raise unknown(KINDS[kind], name, self.entries(kind), self._skipped())
         return self.entries(kind)[name].item
+
+    def hook_of(self, kind: str, name: str) -> Any:
+        """The function that offered an item. Its file may hold values that the item's own code does not show."""
+        hooks = getattr(self._manager.hook, f"advbench_{kind}").get_hookimpls()
+        return next(hook.function for hook in hooks if hook.plugin_name == self.entries(kind)[name].origin)
+
+    def _skipped(self) -> str:
+        return f" These plugins failed to load: {', '.join(self.failures)}." if self.failures else ""
 
     def configured(self, kind: str, name: str, settings: Settings) -> Any:
         """A defense, attack or analysis with the user's options."""
-        return configure(self.get(kind, name)(), settings.get(name, {}), name)
+        return self.with_settings(self.get(kind, name)(), settings)
+
+    def with_settings(self, plain: Any, settings: Settings) -> Any:
+        name = plain.name
+        # A defense and an attack may share a name. Each then takes the options that it has.
+        others = self.options_of(name, CONFIGURABLE_KINDS).keys() - option_values(plain).keys()
+        return configure(
+            plain, {key: value for key, value in settings.get(name, {}).items() if key not in others}, name
+        )
+
+    def options_of(self, name: str, kinds: Sequence[str]) -> dict[str, Any]:
+        namesakes = [self.get(kind, name)() for kind in kinds if name in self.entries(kind)]
+        return {option: value for each in namesakes for option, value in option_values(each).items()}
 
     def architecture(self, name: str) -> tuple[Architecture, tuple[str, ...]]:
         """The architecture, and the groups that its pattern found in the name."""
@@ -122,19 +150,27 @@ class Registry:
             raise InputError(f"{path} is not a data set. Give a folder of images, or an .npz with images and labels.")
         return dataset
 
-    def group_settings(self, settings: Mapping[str, Any], kinds: Sequence[str]) -> dict[str, dict[str, Any]]:
-        """Turn {"owner.option": value} into {owner: {option: value}}, and check that owners and options exist."""
-        owners = {name: kind for kind in kinds for name in self.entries(kind)}
+    def group_settings(
+        self, settings: Mapping[str, Any], kinds: Sequence[str], also: Sequence[str] = ()
+    ) -> dict[str, dict[str, Any]]:
+        """Turn {"owner.option": value} into {owner: {option: value}}, and check that owners and options exist.
+
+        `also` names owners that the caller has dealt with, to be suggested for a mistyped one.
+        """
+        owners = {name for kind in kinds for name in self.entries(kind)}
         grouped: dict[str, dict[str, Any]] = {}
         for key, value in settings.items():
             owner, _, option = key.rpartition(".")
             if not owner:
                 raise InputError(f"Write the option {key!r} with its plugin's name, as NAME.{key}.")
             if owner not in owners:
-                raise unknown("owner of an option", owner, owners)
+                raise unknown("owner of an option", owner, {*owners, *also}, self._skipped())
+            if option not in self.options_of(owner, kinds):
+                raise unknown(f"option of {owner}", option, self.options_of(owner, kinds))
             grouped.setdefault(owner, {})[option] = value
-        for owner in grouped:
-            self.configured(owners[owner], owner, grouped)
+        for kind in kinds:
+            for owner in grouped.keys() & self.entries(kind).keys():
+                self.configured(kind, owner, grouped)
         return grouped
 
     def searches(self, suite: str, attacks: Sequence[str | Attack], settings: Settings) -> dict[str, Search]:

@@ -2,6 +2,7 @@
 
 import pkgutil
 import signal
+import threading
 from importlib import import_module
 from typing import Any
 
@@ -11,16 +12,27 @@ from advbench.cli import commands
 from advbench.errors import InputError, TrainingError
 
 
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which is how a scheduler takes a machine back. It ends a command as tidily as Ctrl-C does."""
+
+
+def _terminate(_signal: int, _frame: Any) -> None:
+    raise _Terminated
+
+
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, _terminate)
+            ctx.call_on_close(lambda: signal.signal(signal.SIGTERM, before))
         try:
             return super().invoke(ctx)
         except (InputError, TrainingError, OSError) as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(2 if isinstance(error, InputError) else 1)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as stop:
             click.echo("Stopped. The same command carries on from here.", err=True)
-            ctx.exit(128 + signal.SIGINT)
+            ctx.exit(128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

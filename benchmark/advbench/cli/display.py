@@ -1,11 +1,30 @@
 """Tables and outcomes on the terminal. Users' text is never read as markup."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import click
 
-from advbench.errors import InputError
+from advbench.errors import InputError, TrainingError
+
+
+@contextmanager
+def results_only() -> Iterator[None]:
+    """Keep standard output for the result. What users' code and its libraries print goes to standard error."""
+    real = sys.stdout
+    real.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        real.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def print_table(
@@ -54,6 +73,7 @@ def print_rows(rows: Sequence[Mapping[str, Any]]) -> None:
 
 def exit_on_failures(failures: Mapping[str, Exception]) -> None:
     for title, error in failures.items():
-        click.echo(f"Error: {title} failed: {error}", err=True)
+        cause = error if isinstance(error, InputError | TrainingError | OSError) else f"{type(error).__name__}: {error}"
+        click.echo(f"Error: {title} failed: {cause}", err=True)
     if failures:
         raise SystemExit(2 if all(isinstance(error, InputError) for error in failures.values()) else 1)

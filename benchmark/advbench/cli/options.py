@@ -41,6 +41,7 @@ training_options = _together(
         "--set", metavar="NAME.option=V", multiple=True, help="A plugin's or the recipe's option. V1,V2 runs both."
     ),
     click.option("--device", metavar="D", help="cpu, cuda, cuda:1 and so on.  [default: cuda if there is one]"),
+    click.option("--executor", metavar="local|ray", help="ray spreads the work over a cluster.  [default: local]"),
     plugin_option,
     out_option,
 )

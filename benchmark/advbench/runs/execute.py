@@ -3,15 +3,19 @@
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from advbench.errors import InputError, TrainingError
-from advbench.leaderboard.boards import check_boards, update_boards
+from advbench.errors import InputError, PluginError, TrainingError
+from advbench.leaderboard.boards import update_boards
 from advbench.options import require
 from advbench.progress import say
-from advbench.runs.experiment import Experiment, plan
-from advbench.runs.recording import Recording
+from advbench.runs.checks import check_for_attack, check_for_training, check_output, check_writable, refuse_torchrun
+from advbench.runs.completion import complete
+from advbench.runs.executors import Executor, executor_for
+from advbench.runs.experiment import Experiment
+from advbench.runs.planning import plan
 from advbench.runs.request import Request
 from advbench.training.checkpoint import copy_trained
 
@@ -25,62 +29,92 @@ class Done:
     failures: dict[str, Exception] = field(default_factory=dict)
 
 
-def _announce(experiment: Experiment) -> None:
+def run(request: Request) -> Done:
+    """Train or reuse each model, attack it, and update the boards under `request.out`."""
+    refuse_torchrun()
+    out = Path(request.out).expanduser()
+
+    def work(executor: Executor, experiment: Experiment, done: Done) -> None:
+        for threat in experiment.threats:
+            outline = executor.outline(experiment, threat)
+            suite = complete(experiment, outline, partial(executor.attack, experiment, threat))
+            rows, paths = update_boards(out, experiment.dataset.name, threat)
+            done.paths += [path for board, path in paths.items() if board in ("", experiment.suite)]
+            if (outline.path.name, suite) in rows:
+                done.rows.append(rows[outline.path.name, suite])
+            else:
+                say(f"{experiment.title} is withdrawn. To list it again, delete {outline.path / 'withdrawn.json'}.")
+
+    return _carry_out(request, check_for_attack, check_output, work)
+
+
+def train(request: Request) -> Done:
+    """Train or reuse each model, and put a copy under `request.out`/models, which `--model` accepts."""
+    require(not request.model, "A --model is already trained. Give --defense.")
+    if request.executor != "local":
+        refuse_torchrun()
+    models = Path(request.out).expanduser() / "models"
+
+    def work(executor: Executor, experiment: Experiment, done: Done) -> None:
+        cached = executor.train(experiment)
+        copy_trained(cached, models / cached.name)
+        done.paths.append(models / cached.name)
+
+    return _carry_out(request, check_for_training, lambda _: check_writable(models), work)
+
+
+def _carry_out(
+    request: Request,
+    check: Callable[[Experiment], None],
+    check_destination: Callable[[Experiment], None],
+    work: Callable[[Executor, Experiment, Done], None],
+) -> Done:
+    with executor_for(request) as executor:
+        experiments = plan(request, remote_gpus=executor.remote_gpus)
+        _announce(experiments[0], executor)
+        parts = {experiment: Done() for experiment in experiments}
+        for experiment, done in parts.items():
+            try:
+                check(experiment)
+            except Exception as error:
+                # A fault in the request stops everything. A fault in one defense's code stops that defense.
+                if isinstance(error, InputError) and not isinstance(error, PluginError):
+                    raise
+                _fail(experiment, error, done)
+        check_destination(experiments[0])
+
+        def attempt(experiment: Experiment) -> None:
+            try:
+                work(executor, experiment, parts[experiment])
+            except Exception as error:
+                _fail(experiment, error, parts[experiment])
+
+        executor.each(attempt, [experiment for experiment, done in parts.items() if not done.failures])
+    return _joined(list(parts.values()))
+
+
+def _announce(experiment: Experiment, executor: Executor) -> None:
     request, preset = experiment.request, experiment.workspace.preset
-    parts = [experiment.dataset.name, ", ".join(map(str, experiment.threats)), f"on {experiment.device}"]
-    if request.preset or not request.dataset:
+    parts = [experiment.dataset.name, ", ".join(map(str, experiment.threats)), f"on {executor.describe(experiment)}"]
+    if request.preset or (not request.dataset and experiment.workspace.dataset_spec == preset.dataset):
         parts.insert(0, f"Preset {preset.name}" + ("" if request.preset else " (the default on this device)"))
     elif not request.model:
         parts.append(f"defaults for the network and recipe from preset {preset.name}")
     say("; ".join(parts))
 
 
-def _each(experiments: Sequence[Experiment], done: Done, work: Callable[[Experiment], None]) -> Done:
-    for experiment in experiments:
-        try:
-            work(experiment)
-        except Exception as error:
-            done.failures[experiment.title] = error
-            if not isinstance(error, InputError | TrainingError | OSError):
-                say(traceback.format_exc())
-    done.paths = list(dict.fromkeys(done.paths))
-    return done
+def _fail(experiment: Experiment, error: Exception, done: Done) -> None:
+    done.failures[experiment.title] = error
+    if isinstance(error, InputError | TrainingError | OSError):
+        say(f"{experiment.title} failed. The rest carries on.")
+    else:
+        say(f"{experiment.title} failed. The rest carries on.\n{traceback.format_exc()}")
 
 
-def run(request: Request) -> Done:
-    """Train or reuse each model, attack it, and update the boards under `request.out`."""
-    experiments, done, out = plan(request), Done(), Path(request.out)
-    _announce(experiments[0])
-    for experiment in experiments:
-        experiment.check()
-    check_boards(out, experiments[0].dataset.name, experiments[0].threats)
-
-    def work(experiment: Experiment) -> None:
-        recording = None
-        for threat in experiment.threats:
-            recording = Recording(experiment, threat, recording)
-            suite = recording.complete()
-            rows, paths = update_boards(out, experiment.dataset.name, threat)
-            done.rows += [rows[key]] if (key := (recording.folder.name, suite)) in rows else []
-            done.paths += [path for board, path in paths.items() if board in ("", experiment.suite)]
-
-    return _each(experiments, done, work)
-
-
-def train(request: Request) -> Done:
-    """Train or reuse each model, and put a copy under `request.out`/models, which `--model` accepts."""
-    require(not request.model, "A --model is already trained. Give --defense.")
-    experiments, done = plan(request), Done()
-    _announce(experiments[0])
-    for experiment in experiments:
-        require(
-            not experiment.wrapper, f"{experiment.request.defense} only wraps a model, so there is nothing to train."
-        )
-        experiment.check()
-
-    def work(experiment: Experiment) -> None:
-        cached = experiment.training.obtain(experiment.device, experiment.registry.all("observers"))
-        copy_trained(cached, folder := Path(request.out) / "models" / cached.name)
-        done.paths.append(folder)
-
-    return _each(experiments, done, work)
+def _joined(parts: Sequence[Done]) -> Done:
+    # Two spellings of one value, as in --set a.b=1,1.0, lead to one row.
+    rows = {(row["run"], row["options"]): row for part in parts for row in part.rows}
+    paths = dict.fromkeys(path for part in parts for path in part.paths)
+    return Done(
+        list(rows.values()), list(paths), {key: error for part in parts for key, error in part.failures.items()}
+    )

@@ -1,125 +1,53 @@
-"""Turn a request into experiments, each one model and one seed, and check them all before any work starts."""
+"""One model and one seed, with the images and attacks that they are to meet."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from advbench.data.dataset import Dataset, Preprocessing
+from advbench.data.dataset import Preprocessing
 from advbench.data.image_set import ImageSet
 from advbench.data.npz import read_npz
 from advbench.errors import InputError, unknown
 from advbench.evaluation.attack import Search
 from advbench.evaluation.bench import Bench
-from advbench.hardware import pick_device
+from advbench.identity import code_digest, digest
 from advbench.options import changed_options, configure, require
-from advbench.presets import Preset
-from advbench.randomness import derive_seed, preserving_global_state
-from advbench.registry import Registry
+from advbench.randomness import derive_seed
+from advbench.registry import CONFIGURABLE_KINDS
 from advbench.runs.model_cache import CachedTraining
-from advbench.runs.request import Request, split_list
-from advbench.runs.subject import Subject, open_model, open_trained, trained_folder
-from advbench.storage import read_record
+from advbench.runs.request import Request, split_list, split_setting
+from advbench.runs.subject import Subject, open_model, open_trained, repeatably
+from advbench.runs.workspace import Workspace
 from advbench.threat import Threat
-from advbench.training.checkpoint import DESCRIPTION
 from advbench.training.defense import Defense
 from advbench.training.recipe import Recipe
 from advbench.training.trainer import Training
 
 DEFAULT_SUITE = "fast"
 CUSTOM_SUITE = "custom"
-CONFIGURABLE_KINDS = ("defenses", "attacks", "analyses")
-
-
-class Workspace:
-    """What the experiments of one request share, so that plugins and data are loaded once."""
-
-    def __init__(self, request: Request) -> None:
-        self.registry = Registry(request.plugin)
-        self.device = pick_device(request.device)
-        self.preset = self._preset(request)
-        folder = trained_folder(request.model) if not (request.dataset or request.preset) else None
-        trained_on = read_record(folder / DESCRIPTION)["dataset"] if folder else ""
-        self.dataset: Dataset = self.registry.dataset(request.dataset or trained_on or self.preset.dataset)
-        self.default_n = self.preset.n if request.preset or self.dataset.name == self.preset.dataset else None
-        self.split = cache(self._split)
-
-    def _preset(self, request: Request) -> Preset:
-        if request.preset:
-            return self.registry.get("presets", request.preset)
-        kind, role = "cpu" if self.device.type == "cpu" else "gpu", "lends_on" if request.dataset else "default_on"
-        preset = next((each for each in self.registry.all("presets") if getattr(each, role) == kind), None)
-        if preset is None:
-            raise InputError("No default preset is installed. Name one with --preset.")
-        return replace(preset, n=None) if request.dataset else preset
-
-    def _split(self, split: str, preprocessing: Preprocessing | None) -> ImageSet:
-        return self.dataset.load(split, preprocessing)
-
-
-def plan(request: Request) -> list["Experiment"]:
-    """One experiment for each defense, seed and swept option."""
-    require(bool(request.defense or request.model), "Name something to evaluate, with --defense or --model.")
-    require(bool(request.model or not request.weights), "--weights needs a --model to load them into.")
-    require(not (request.suite and request.attack), "Give either --suite or --attack, not both.")
-    for flag in ("arch", "recipe", "epochs", "train-eps"):
-        given = getattr(request, flag.replace("-", "_"))
-        require(not (request.model and given), f"A --model is already trained. Leave out --{flag}.")
-    workspace = Workspace(request)
-    defenses = split_list(request.defense) or [""]
-    if defenses == ["all"]:
-        defenses = [kind.name for kind in workspace.registry.all("defenses") if kind.trains()]
-    for name in filter(None, defenses):
-        workspace.registry.get("defenses", name)
-    seeds = split_list(request.seed)
-    require(
-        bool(seeds) and all(map(str.isdecimal, seeds)), f"Seeds are whole numbers, as in 0,1,2, not {request.seed!r}."
-    )
-    narrowed = [
-        replace(request, defense=name, seed=seed, set=settings)
-        for name in defenses
-        for settings in _swept_settings(request, name, defenses, workspace.registry)
-        for seed in seeds
-    ]
-    return [Experiment(single, workspace) for single in dict.fromkeys(narrowed)]
-
-
-def _swept_settings(request: Request, defense: str, asked: list[str], registry: Registry) -> Iterator[tuple[str, ...]]:
-    """Every combination of the values given to `--set`, less the options of other defenses."""
-    axes = []
-    for setting in request.set:
-        key, equals, values = setting.rpartition("=")
-        require(bool(equals and split_list(values)), f"Write --set as NAME.option=value, not {setting!r}.")
-        owner = key.rpartition(".")[0]
-        if owner in registry.entries("defenses") and owner != defense:
-            require(owner in asked, f"--set {setting} has no effect, because --defense does not include {owner}.")
-        else:
-            axes.append([f"{key}={value}" for value in split_list(values)])
-    return product(*axes)
 
 
 class Experiment:
-    """One model, trained or brought, with the images and attacks that it is to meet. Nothing loads until it is used."""
+    """`request` names one defense, one seed and one value for each option. Nothing loads until it is used."""
 
     def __init__(self, request: Request, workspace: Workspace | None = None) -> None:
         self.request, self.workspace = request, workspace or Workspace(request)
-        self.registry, self.device, self.dataset = (
-            self.workspace.registry,
-            self.workspace.device,
-            self.workspace.dataset,
-        )
+        self.registry, self.device = self.workspace.registry, self.workspace.device
+        self.dataset = self.workspace.dataset
         self.seed = int(request.seed)
-        pairs = dict(setting.rpartition("=")[::2] for setting in request.set)
+        pairs = dict(map(split_setting, request.set))
         self._recipe_settings = {key[7:]: pairs.pop(key) for key in list(pairs) if key.startswith("recipe.")}
         require(not (request.model and self._recipe_settings), "A --model is already trained. Leave out --set recipe.*")
-        self.settings = self.registry.group_settings(pairs, CONFIGURABLE_KINDS)
+        self.settings = self.registry.group_settings(pairs, CONFIGURABLE_KINDS, also=["recipe"])
         self.suite = CUSTOM_SUITE if request.attack else request.suite or DEFAULT_SUITE
         self.searches: dict[str, Search] = self.registry.searches(self.suite, split_list(request.attack), self.settings)
         self.threats = sorted({self._threat(eps) for eps in split_list(request.eps) or [""]}, key=lambda each: each.eps)
+        self._surrogate: Callable[[str], Subject] = cache(self._open_surrogate)
 
     def _threat(self, eps: str) -> Threat:
         norm = Threat.parse(self.request.norm, 0).norm
@@ -130,6 +58,19 @@ class Experiment:
     def title(self) -> str:
         seed = [f"seed {self.seed}"] if self.seed else []
         return " ".join(filter(None, [self.request.model, self.request.defense, *self.request.set, *seed]))
+
+    @cached_property
+    def explicit_request(self) -> Request:
+        """The request with the defaults that depend on the machine spelled out, so that it means the same on any."""
+        workspace = self.workspace
+        return replace(self.request, preset=workspace.preset.name, dataset=workspace.dataset_spec, n=len(self.test_set))
+
+    @cached_property
+    def source_key(self) -> str:
+        """A digest of what the model and its scores will come from. It can be had without training."""
+        model = self.subject.key if self.request.model else self.training.key
+        code = code_digest(*filter(None, [self.wrapper]), *(search.attack for search in self.searches.values()))
+        return digest(model, code, self.test_set.digest)
 
     @cached_property
     def wrapper(self) -> Defense | None:
@@ -148,8 +89,10 @@ class Experiment:
         epochs = {} if request.epochs is None else {"epochs": request.epochs}
         recipe = configure(named, self._recipe_settings | epochs, "recipe")
         by_recipe = configure(kind(), recipe.options, kind.name)
-        defense = configure(by_recipe, self.settings.get(kind.name, {}), kind.name)
-        threat = self._threat(request.train_eps or (request.eps if len(self.threats) == 1 else ""))
+        defense = self.registry.with_settings(by_recipe, self.settings)
+        threat = (
+            self.threats[0] if len(self.threats) == 1 and not request.train_eps else self._threat(request.train_eps)
+        )
         arch = request.arch or preset.arch_by_dataset.get(self.dataset.name, preset.arch)
         labels = {
             "options": changed_options(defense, by_recipe),
@@ -170,7 +113,8 @@ class Experiment:
             )
         build = partial(architecture.build, images.shape, images.classes, *arguments)
         training = Training(title, defense, build, images, extra, self.dataset.augment, recipe, threat, seed)
-        return CachedTraining(training, {"dataset": self.dataset.name, "arch": arch, **labels})
+        source = {"dataset": self.dataset.name, "dataset_path": str(self.dataset.path or ""), "arch": arch}
+        return CachedTraining(training, source | labels)
 
     def _recipe(self, kind: type[Defense], name: str | None) -> Recipe:
         recipes = {recipe.name: recipe for recipe in (*self.registry.all("recipes"), *kind.recipes)}
@@ -192,7 +136,17 @@ class Experiment:
         bare = self._open(request.model, request.weights) if request.model else self._trained(self.training)
         if not self.wrapper:
             return bare
-        return bare.wrapped(self.wrapper, f"{bare.name}+{request.defense}" if request.model else request.defense)
+        name = f"{bare.name}+{request.defense}" if request.model else request.defense
+        return bare.within(self.wrapped(bare.module, bare.preprocessing), self.wrapper, name)
+
+    def wrapped(self, model: nn.Module, preprocessing: Preprocessing | None = None) -> nn.Module:
+        """A model inside this experiment's wrapper, if it has one."""
+        if self.wrapper:
+            with repeatably():
+                model = self.wrapper.wrap(model)
+                if type(self.wrapper).prepare is not Defense.prepare:
+                    self.wrapper.prepare(model, self.workspace.split("train", preprocessing))
+        return model.eval()
 
     def surrogate_training(self, arch: str) -> CachedTraining:
         """A plainly trained network with a seed of its own, the same for every defense and radius."""
@@ -204,8 +158,11 @@ class Experiment:
 
     def surrogate(self, search: Search) -> Subject | None:
         if self.request.surrogate:
-            return self._open(self.request.surrogate)
-        return self._trained(self.surrogate_training(search.attack.surrogate)) if search.attack.surrogate else None
+            return self._surrogate("")
+        return self._surrogate(search.attack.surrogate) if search.attack.surrogate else None
+
+    def _open_surrogate(self, arch: str) -> Subject:
+        return self._trained(self.surrogate_training(arch)) if arch else self._open(self.request.surrogate)
 
     @cached_property
     def _preprocessing(self) -> Preprocessing | None:
@@ -240,25 +197,18 @@ class Experiment:
             **options,
         )
 
-    def check(self) -> None:
-        """Meet now every error that can be met without training, by putting an untrained twin on the bench."""
+    def check(self) -> Bench:
+        """Meet the model's errors without training it, on a bench that holds an untrained twin."""
         if self.request.model:
-            model = self.subject.module
-        else:
-            training = self.training.training
-            with preserving_global_state(self.device):
-                model = training.defense.wrap(training.build_network())
-            model = self.wrapper.wrap(model) if self.wrapper else model
-        bench = self.bench(model, speedups=())
-        for search in self.searches.values():
-            bench.target_of(search)
-            if self.request.surrogate:
-                bench.surrogate(self._open(self.request.surrogate).module)
-            elif search.attack.surrogate:
-                self._check_surrogate(search.attack.surrogate)
+            return self.bench(speedups=())
+        self.training.check()
+        training = self.training.training
+        with repeatably():
+            network = training.defense.wrap(training.build_network())
+        return self.bench(self.wrapped(network), speedups=())
 
-    def _check_surrogate(self, arch: str) -> None:
-        try:
-            self.surrogate_training(arch)
-        except InputError as error:
-            raise InputError(f"No {arch} can be trained to transfer from. Give a --surrogate. {error}") from None
+
+def plan(request: Request) -> list[Experiment]:
+    from advbench.runs.planning import plan
+
+    return plan(request)

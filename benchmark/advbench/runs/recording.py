@@ -1,54 +1,47 @@
-"""Attack one experiment's model at one radius, and put every chunk on record as soon as it is judged."""
+"""The work on one experiment's model at one radius. Every chunk goes on record as soon as it is judged."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
 
 from advbench.evaluation.attack import Search
-from advbench.evaluation.bench import Bench, Outcome, chunks_of, continued, merged, sweep
+from advbench.evaluation.bench import Bench, Outcome, chunks_of, continued, merged
 from advbench.evaluation.judge import JUDGE_VERSION, SCORING_DRAWS, SELECTION_DRAWS
+from advbench.evaluation.target import Target
 from advbench.hardware import describe_machine
 from advbench.identity import code_digest, digest, tensor_digest
-from advbench.options import format_eps, option_values
+from advbench.options import option_values
 from advbench.progress import tracking
-from advbench.records import CLEAN, IDENTIFYING_FIELDS, RunFolder, now
+from advbench.records import CLEAN, RunFolder, now
+from advbench.runs.completion import Job, Outline, Pending, complete
 from advbench.runs.experiment import Experiment
-from advbench.runs.subject import Subject
-from advbench.storage import locked, read_record, slug, write_record
+from advbench.runs.keys import describe_run, name_result, search_options
+from advbench.storage import slug, write_record
 from advbench.threat import Threat
 from advbench.training.checkpoint import copy_trained
 
-SUPERSEDED = "superseded"
+CLEAN_CHUNK = 1000
 
 
 class Recording:
     """`smaller` is the same experiment at the next smaller radius, whose breaks are breaks here too."""
 
     def __init__(self, experiment: Experiment, threat: Threat, smaller: "Recording | None" = None) -> None:
-        self.experiment, self.threat, self.smaller = experiment, threat, smaller
-        self.subject = subject = experiment.subject
-        recipe = subject.training.get("recipe", [])
-        trained_at = Threat(**subject.training["threat"]) if subject.training else threat
-        if trained_at != threat:
-            norm = "" if trained_at.norm == threat.norm else f"{trained_at.norm}:"
-            recipe = [*recipe, f"train_eps={norm}{format_eps(trained_at.eps)}"]
-        if subject.training.get("seed", experiment.seed) != experiment.seed:
-            recipe = [*recipe, f"train_seed={subject.training['seed']}"]
-        self.identity = {
-            "defense": subject.name,
-            "options": " ".join(subject.options),
-            "arch": subject.arch,
-            "recipe": " ".join(recipe),
-            "dataset": experiment.dataset.name,
-            **asdict(threat),
-            "seed": experiment.seed,
-            "n": len(experiment.test_set),
-        }
-        self.key = digest(self.identity, subject.key, experiment.test_set.digest, JUDGE_VERSION)
-        self.folder = RunFolder(Path(experiment.request.out) / "runs" / f"{slug(subject.name)}-{self.key[:12]}")
-        self._surrogates: dict[Search, Subject | None] = {}
+        self.experiment, self.threat, self.smaller, self.subject = experiment, threat, smaller, experiment.subject
+        self.identity = describe_run(experiment, threat)
+        self.key = digest(self.identity, self.subject.key, experiment.test_set.digest, JUDGE_VERSION)
+        out = Path(experiment.request.out).expanduser()
+        self.folder = RunFolder(out / "runs" / f"{slug(self.subject.name)}-{self.key[:12]}")
+        self.result_name: Callable[[Search], str] = cache(self._result_name)
+        self._surrogate: Callable[[Search], Target | None] = cache(self._surrogate_target)
+
+    @classmethod
+    def in_sweep(cls, experiment: Experiment, threat: Threat) -> "Recording":
+        """The recording at one of the experiment's radii, which builds on those at the smaller ones."""
+        place = experiment.threats.index(threat)
+        return cls(experiment, threat, cls.in_sweep(experiment, experiment.threats[place - 1]) if place else None)
 
     @cached_property
     def bench(self) -> Bench:
@@ -56,100 +49,66 @@ class Recording:
             return self.experiment.bench(speedups=self.folder.record["speedups"])
         return self.experiment.bench()
 
+    def _result_name(self, search: Search) -> str:
+        return name_result(self.experiment, self.key, search, self.smaller and self.smaller.result_name(search))
+
+    def _surrogate_target(self, search: Search) -> Target | None:
+        surrogate = self.experiment.surrogate(search)
+        return self.bench.surrogate(surrogate.module) if surrogate else None
+
     def complete(self) -> str:
-        """Do whatever the suite still lacks, and return the name of its record."""
+        """Do here whatever the suite still lacks, and return the name of its record."""
+        return complete(self.experiment, self.outline(), self.attack)
+
+    def outline(self) -> Outline:
+        """Put the run itself on record, and say what results its suite consists of."""
+        with self.folder.locked("run"):
+            if self.subject.folder:
+                copy_trained(self.subject.folder, self.folder.model_path)
+            if not self.folder.result_path(CLEAN).exists():
+                self._record_clean()
+            if not self.folder.record_path.exists():
+                self._record_run()
         searches = self.experiment.searches
-        with locked(self.folder.path):
-            self._begin()
-            columns = {column: self._result(search) for column, search in searches.items()}
-            options = sorted({option for search in searches.values() for option in self._options(search)})
-            name = f"{slug(self.experiment.suite)}-{digest(list(columns), options)[:8]}"
-            command = self.experiment.request.command()
-            self.folder.write_suite(
-                name, {"suite": self.experiment.suite, "columns": columns, "options": options, "command": command}
-            )
-            self._supersede()
-        return name
+        options = {option for search in searches.values() for option in search_options(self.experiment, search)}
+        columns = {column: self._pending(search) for column, search in searches.items()}
+        return Outline(self.folder.path, columns, sorted(options))
 
-    def _begin(self) -> None:
-        experiment, subject, bench = self.experiment, self.subject, self.bench
-        if subject.folder:
-            copy_trained(subject.folder, self.folder.model_path)
-        if not self.folder.result_path(CLEAN).exists():
-            chunks = [_without_images(bench.clean(rows)) for rows in chunks_of(experiment.test_set, 1000)]
-            self.folder.write_result(CLEAN, {"attack": CLEAN}, merged(chunks))
-        if not self.folder.record_path.exists():
-            record = {
-                **self.identity,
-                "created": now(),
-                "parameters": sum(weight.numel() for weight in subject.module.parameters()),
-                "train_seconds": subject.training.get("seconds"),
-                "flags": subject.training.get("flags", []),
-                "training_key": subject.training.get("key"),
-                "model_key": subject.key,
-                "weights": tensor_digest(subject.module.state_dict()),
-                "images": experiment.test_set.digest,
-                "judge": {"version": JUDGE_VERSION, "selection_draws": SELECTION_DRAWS, "scoring_draws": SCORING_DRAWS},
-                "speedups": bench.speedups,
-                "machine": describe_machine(experiment.device),
-                "request": asdict(replace(experiment.request, out=".", device="", batch_size=None)),
-                "labels": experiment.test_set.labels.tolist(),
-            }
-            write_record(self.folder.record_path, record)
+    def _record_clean(self) -> None:
+        test_set = self.experiment.test_set
+        chunks = [_without_images(self.bench.clean(rows)) for rows in chunks_of(test_set, CLEAN_CHUNK)]
+        # A few originals, for a published page to show beside the adversarial images.
+        shown = min(len(test_set), 64, max(8, 2**20 // math.prod(test_set.shape)))
+        self.folder.write_chunk(CLEAN, 0, self.bench.clean(range(shown)))
+        self.folder.write_result(CLEAN, {"attack": CLEAN}, merged(chunks))
 
-    def _surrogate(self, search: Search) -> Subject | None:
-        if search not in self._surrogates:
-            self._surrogates[search] = self.experiment.surrogate(search)
-        return self._surrogates[search]
+    def _record_run(self) -> None:
+        experiment, subject = self.experiment, self.subject
+        record = {
+            **self.identity,
+            "created": now(),
+            "parameters": sum(weight.numel() for weight in subject.module.parameters()),
+            "train_seconds": subject.training.get("seconds"),
+            "flags": subject.training.get("flags", []),
+            "training_key": subject.training.get("key"),
+            "model_key": subject.key,
+            "weights": tensor_digest(subject.module.state_dict()),
+            "images": experiment.test_set.digest,
+            "judge": {"version": JUDGE_VERSION, "selection_draws": SELECTION_DRAWS, "scoring_draws": SCORING_DRAWS},
+            "speedups": self.bench.speedups,
+            "machine": describe_machine(experiment.device),
+            "request": asdict(experiment.explicit_request.anywhere()),
+            "class_names": list(experiment.dataset.class_names),
+            "labels": experiment.test_set.labels.tolist(),
+        }
+        write_record(self.folder.record_path, record)
 
-    def _options(self, search: Search) -> list[str]:
-        """What sets this search apart from the one that its column is named after."""
-        surrogate, spec = self._surrogate(search), self.experiment.request.surrogate
-        if surrogate and (spec or surrogate.arch != search.attack.surrogate):
-            return [
-                *search.options,
-                f"surrogate={spec}" if spec else f"{search.attack.name}.surrogate={surrogate.arch}",
-            ]
-        return search.options
-
-    def result_name(self, search: Search) -> str:
-        attack, surrogate = search.attack, self._surrogate(search)
-        fitting = [view for view in self.experiment.registry.all("views") if _fits(view.of, self.subject)]
-        spare = self.experiment.spare if attack.needs_spare else None
-        key = digest(
-            self.key,
-            [search.name, attack.version, code_digest(attack), option_values(attack)],
-            [[(view.name, view.searched) for view in fitting], code_digest(*(view.build for view in fitting))],
-            [surrogate and surrogate.key, spare and spare.digest, self.smaller and self.smaller.result_name(search)],
-        )
-        return f"{slug(search.name)}-{key[:12]}"
-
-    def _target(self, search: Search) -> Any:
-        surrogate = self._surrogate(search)
-        return surrogate and self.bench.surrogate(surrogate.module)
-
-    def _result(self, search: Search) -> str | None:
+    def _pending(self, search: Search) -> Pending | None:
         name, attack = self.result_name(search), search.attack
-        if self.folder.result_path(name).exists():
-            return name
-        if not attack.applies(self.bench.target_of(search, self._target(search))):
+        if not self.folder.result_path(name).exists() and not attack.applies(
+            self.bench.target_of(search, self._surrogate(search))
+        ):
             return None
-        chunks, count = chunks_of(self.experiment.test_set, attack.chunk_size), len(self.experiment.test_set)
-
-        def solve(wanted: Sequence[range], flags: frozenset[str]) -> list[frozenset[str]]:
-            for rows in wanted:
-
-                def progress(fraction: float, rows: range = rows) -> None:
-                    show((rows.start + fraction * len(rows)) / count)
-
-                done = self.folder.read_chunk(name, rows.start, images=False)
-                if done is None or not flags <= done.flags:
-                    progress(0)
-                    self.folder.write_chunk(name, rows.start, self.attack_chunk(search, rows, flags, progress))
-            return [self._chunk(name, rows).flags for rows in wanted]
-
-        with tracking(f"{self.experiment.title}: {search.name}") as show:
-            sweep(attack, chunks, solve)
         description = {
             "attack": attack.name,
             "view": search.view,
@@ -158,17 +117,29 @@ class Recording:
             "ranks": attack.ranks and not search.view,
             "machine": describe_machine(self.experiment.device),
         }
-        self.folder.write_result(name, description, merged([self._chunk(name, rows) for rows in chunks]))
-        return name
+        return Pending(name, description)
 
-    def _chunk(self, name: str, rows: range) -> Outcome:
-        chunk = self.folder.read_chunk(name, rows.start, images=False)
-        assert chunk is not None
-        return chunk
+    def attack(self, job: Job) -> None:
+        search, count = self.experiment.searches[job.column], len(self.experiment.test_set)
+        with tracking(f"{self.experiment.title}: {search.name}") as show:
+            for rows, number in job.rounds.items():
+
+                def progress(fraction: float, rows: range = rows) -> None:
+                    show((rows.start + fraction * len(rows)) / count)
+
+                earlier = self.folder.chunk_rounds(job.result, rows.start)
+                if len(earlier) == number:
+                    progress(0)
+                    outcome = self.attack_chunk(search, rows, job.flags, progress)
+                    self.folder.write_chunk(job.result, rows.start, outcome, earlier)
 
     def attack_chunk(
         self, search: Search, rows: range, flags: frozenset[str], progress: Callable[[float], None]
     ) -> Outcome:
+        # A model's draws may depend on the batch, so a resumed run scores clean images in the first run's batches.
+        for whole in chunks_of(self.experiment.test_set, CLEAN_CHUNK):
+            if whole.start < rows.stop and rows.start < whole.stop:
+                self.bench.clean(whole)
         before = start = self.folder.read_chunk(self.result_name(search), rows.start)
         if before is None and self.smaller:
             start = self.smaller.folder.read_chunk(self.smaller.result_name(search), rows.start)
@@ -178,29 +149,10 @@ class Recording:
             rows,
             flags=flags | (before.flags if before else frozenset()),
             earlier=start.verdicts.images if start else None,
-            surrogate=self._target(search),
+            surrogate=self._surrogate(search),
             progress=progress,
         )
         return continued(before, outcome)
-
-    def _supersede(self) -> None:
-        """Once code or weights change under the same name, the board shows the new run. The old records stay."""
-        own = self.folder.withdrawal_path
-        if own.exists() and read_record(own)["reason"] == SUPERSEDED:
-            own.unlink()
-        for path in self.folder.path.parent.glob(f"{slug(self.subject.name)}-*/run.json"):
-            other = RunFolder(path.parent)
-            same = all(other.record[field] == self.identity[field] for field in IDENTIFYING_FIELDS)
-            same_source = all(
-                other.record["request"][field] == getattr(self.experiment.request, field)
-                for field in ("model", "dataset")
-            )
-            if other.name != self.folder.name and same and same_source and not other.withdrawal_path.exists():
-                write_record(other.withdrawal_path, {"reason": SUPERSEDED, "by": self.folder.name, "created": now()})
-
-
-def _fits(kind: type, subject: Subject) -> bool:
-    return any(isinstance(module, kind) for module in subject.module.modules())
 
 
 def _without_images(outcome: Outcome) -> Outcome:

@@ -1,7 +1,10 @@
 """What the user asked for, in their own words."""
 
+import re
 import shlex
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+
+from advbench.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,28 @@ class Request:
     device: str = ""
     batch_size: int | None = None
     out: str = "."
+    executor: str = "local"
+
+    def anywhere(self) -> "Request":
+        """The same request, less the options that change no result."""
+        return replace(self, device="", batch_size=None, out=".", executor="local")
 
     def command(self) -> str:
-        """The command line, less the options that change no result."""
-        words = ["advbench", "run"]
+        words, request = ["advbench", "run"], self.anywhere()
         for field in fields(self):
-            value = getattr(self, field.name)
-            if value != field.default and field.name not in ("device", "batch_size", "out"):
+            value = getattr(request, field.name)
+            if value != field.default:
                 for item in value if isinstance(value, tuple) else [value]:
                     words += [f"--{field.name.replace('_', '-')}", str(item)]
         return shlex.join(words)
+
+
+def split_setting(setting: str) -> tuple[str, str]:
+    """`NAME.option=value` as `NAME.option` and the value. The name and the value may hold dots and equals signs."""
+    match = re.fullmatch(r"(.+?\.\w+)\s*=(.*)", setting.strip(), re.DOTALL)
+    if not match or not split_list(match[2]):
+        raise InputError(f"Write --set as NAME.option=value, as in recipe.lr=0.1, not {setting!r}.")
+    return match[1], match[2]
 
 
 def split_list(text: str | float) -> list[str]:

@@ -1,15 +1,16 @@
 """The model under test, and what a row says about it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from advbench.data.dataset import Preprocessing
 from advbench.errors import InputError
-from advbench.hardware import pick_device
 from advbench.identity import code_digest, digest, model_digest
 from advbench.options import changed_options, configure
 from advbench.randomness import preserving_global_state, seed_everything
@@ -17,7 +18,6 @@ from advbench.registry import Registry
 from advbench.threat import Threat
 from advbench.training.checkpoint import is_trained, read_trained
 from advbench.training.defense import Defense
-from advbench.weights import load_weights
 
 
 @dataclass(frozen=True)
@@ -32,15 +32,24 @@ class Subject:
     preprocessing: Preprocessing | None = None
     folder: Path | None = None
     training: dict[str, Any] = field(default_factory=dict)
+    key: str = field(init=False)
 
-    @cached_property
-    def key(self) -> str:
-        return digest(model_digest(self.module), code_digest(*self.code))
+    def __post_init__(self) -> None:
+        # Taken before the model is ever called, since a call may change its attributes.
+        object.__setattr__(self, "key", digest(model_digest(self.module), code_digest(*self.code)))
 
-    def wrapped(self, wrapper: Defense, name: str) -> "Subject":
+    def within(self, module: nn.Module, wrapper: Defense, name: str) -> "Subject":
+        """The subject of `module`, which is this one's inside `wrapper`."""
         options = (*self.options, *changed_options(wrapper, type(wrapper)(), f"{wrapper.name}."))
-        module = wrapper.wrap(self.module).eval()
         return replace(self, module=module, name=name, options=options, code=(*self.code, wrapper))
+
+
+@contextmanager
+def repeatably() -> Iterator[None]:
+    """Build a model from fixed seeds, so that what it leaves random is the same, and has the same key, each time."""
+    with preserving_global_state(cpu := torch.device("cpu")):
+        seed_everything(0, cpu)
+        yield
 
 
 def trained_folder(spec: str) -> Path | None:
@@ -54,7 +63,7 @@ def open_trained(folder: Path, registry: Registry) -> Subject:
     kind = Defense if training["defense"] == Defense.name else registry.get("defenses", training["defense"])
     defense = configure(kind(), training["defense_options"], kind.name)
     architecture, arguments = registry.architecture(training["arch"])
-    with preserving_global_state(pick_device("cpu")):
+    with repeatably():
         module = defense.wrap(architecture.build(tuple(training["shape"]), training["classes"], *arguments))
     try:
         module.load_state_dict(weights)
@@ -74,11 +83,7 @@ def open_model(spec: str, weights: str, dataset: str, threat: Threat, registry: 
     if loader is None:
         forms = ", ".join(loader.name for loader in registry.all("loaders"))
         raise InputError(f"Cannot tell what model {spec!r} is. Give a folder that `train` wrote, or one of: {forms}.")
-    # Seeded, so that a function which leaves some weights random gives the same model, and the same key, each time.
-    with preserving_global_state(cpu := pick_device("cpu")):
-        seed_everything(0, cpu)
-        loaded = loader.load(spec, dataset, threat)
-    if weights:
-        load_weights(loaded.weights_into or loaded.module, Path(weights).expanduser())
+    with repeatably():
+        loaded = loader.open(spec, dataset, threat, weights)
     options = (f"weights={weights}",) if weights else ()
     return Subject(loaded.module.eval(), loaded.name, loaded.arch, options, tuple(loaded.code), loaded.preprocessing)

@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from advbench.cli.display import print_table
+from advbench.cli.display import print_table, results_only
 from advbench.cli.options import json_option, plugin_option
 
 
@@ -35,8 +35,9 @@ def command(kind: str | None, plugin: tuple[str, ...], as_json: bool) -> None:
     kinds = [plural for plural, singular in KINDS.items() if kind in (None, plural, singular)]
     if not kinds:
         raise unknown("kind of plugin", str(kind), KINDS)
-    registry = Registry(plugin)
-    listing = {each: [_describe(name, *entry) for name, entry in registry.entries(each).items()] for each in kinds}
+    with results_only():
+        registry = Registry(plugin)
+        listing = {each: [_describe(name, *entry) for name, entry in registry.entries(each).items()] for each in kinds}
     if as_json:
         click.echo(json.dumps(listing, indent=1))
         return

@@ -1,11 +1,9 @@
 import json
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 import click
 
-from advbench.cli.display import exit_on_failures, print_rows
+from advbench.cli.display import exit_on_failures, print_rows, results_only
 from advbench.cli.options import attack_options, json_option, model_options, request_from, training_options
 
 
@@ -18,8 +16,7 @@ def command(as_json: bool, **options: Any) -> None:
     """Train (or reuse) each defense, attack it, and update the boards."""
     from advbench.runs.execute import run
 
-    # Users' models print as they load, and standard output is for the result.
-    with redirect_stdout(sys.stderr):
+    with results_only():
         done = run(request_from(options))
     if as_json:
         click.echo(json.dumps(done.rows, indent=1))

@@ -1,0 +1,93 @@
+"""Meet now every error that can be met without training."""
+
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from advbench.errors import InputError
+from advbench.evaluation.attack import Search
+from advbench.evaluation.bench import Bench
+from advbench.leaderboard.boards import check_boards
+from advbench.options import require
+from advbench.records import RunFolder
+from advbench.runs.experiment import Experiment
+from advbench.runs.model_cache import CachedTraining
+from advbench.runs.subject import repeatably
+from advbench.storage import cache_folder, read_tensor_record
+from advbench.training.checkpoint import UNFINISHED, is_trained, read_trained
+
+
+def refuse_torchrun() -> None:
+    require(
+        "TORCHELASTIC_RUN_ID" not in os.environ,
+        "Only `advbench train`, with no --executor, runs under torchrun. Train first, then go on without torchrun.",
+    )
+
+
+def check_writable(folder: Path, remedy: str = "Choose another --out.") -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            file.write(b"advbench")
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder} ({error.strerror}). {remedy}") from None
+
+
+def check_output(experiment: Experiment) -> None:
+    """The boards will be derived from every record in the folder, so each must be readable."""
+    out = Path(experiment.request.out).expanduser()
+    for folder in (out, out / "runs", out / "leaderboards"):
+        check_writable(folder)
+    for run in RunFolder.all_in(out):
+        _ = run.record
+    check_boards(out, experiment.dataset.name, experiment.threats)
+
+
+def check_for_training(experiment: Experiment) -> None:
+    name = experiment.request.defense
+    require(not experiment.wrapper, f"{name} only wraps a model, so there is nothing to train.")
+    _check_settings(experiment, {name})
+    experiment.check()
+    _check_cache(experiment.training)
+
+
+def check_for_attack(experiment: Experiment) -> None:
+    request, searches = experiment.request, experiment.searches
+    _check_settings(experiment, {request.defense, *(search.attack.name for search in searches.values())})
+    bench = experiment.check()
+    if not request.model:
+        _check_cache(experiment.training)
+    applies = [_applies(experiment, bench, search) for search in searches.values()]
+    require(any(applies), f"None of {', '.join(searches)} applies to {experiment.title}. Choose other attacks.")
+
+
+def _check_settings(experiment: Experiment, in_use: set[str]) -> None:
+    for owner in experiment.settings.keys() - in_use:
+        raise InputError(f"--set for {owner} has no effect, because this command does not use {owner}.")
+
+
+def _check_cache(training: CachedTraining) -> None:
+    if is_trained(training.folder):
+        read_trained(training.folder)
+    elif (training.folder / UNFINISHED).exists():
+        with suppress(FileNotFoundError):
+            read_tensor_record(training.folder / UNFINISHED)
+    if not is_trained(training.folder):
+        check_writable(cache_folder(), "Set ADVBENCH_CACHE to a folder where trained models can be kept.")
+
+
+def _applies(experiment: Experiment, bench: Bench, search: Search) -> bool:
+    surrogate = None
+    if experiment.request.surrogate and (given := experiment.surrogate(search)):
+        surrogate = bench.surrogate(given.module)
+    elif arch := search.attack.surrogate:
+        try:
+            training = experiment.surrogate_training(arch)
+            training.check()
+            with repeatably():
+                surrogate = bench.surrogate(training.training.build_network())
+        except InputError as error:
+            raise InputError(f"No {arch} can be trained to transfer from. Give a --surrogate. {error}") from None
+        _check_cache(training)
+    return search.attack.applies(bench.target_of(search, surrogate))

@@ -1,0 +1,1 @@
+"""`--executor ray`. Workers share the output folder and the caches with the driver, and are sent only requests."""

@@ -1,0 +1,28 @@
+"""Once code or weights change under the same name, the board shows the new run. The old records stay."""
+
+import glob
+from typing import Any
+
+from advbench.records import IDENTIFYING_FIELDS, RunFolder, now
+from advbench.storage import locked, read_record, slug, write_record
+
+SUPERSEDED = "superseded"
+
+
+def supersede_others(run: RunFolder) -> None:
+    runs = run.path.parent
+    # Without the lock, two versions that finish together could each withdraw the other.
+    with locked(runs / ".locks" / SUPERSEDED):
+        if run.withdrawal_path.exists():
+            if read_record(run.withdrawal_path)["reason"] != SUPERSEDED:
+                return
+            run.withdrawal_path.unlink()
+        for path in runs.glob(f"{glob.escape(slug(run.record['defense']))}-*/run.json"):
+            other = RunFolder(path.parent)
+            if other != run and _name_of(other) == _name_of(run) and not other.withdrawal_path.exists():
+                write_record(other.withdrawal_path, {"reason": SUPERSEDED, "by": run.name, "created": now()})
+
+
+def _name_of(run: RunFolder) -> list[Any]:
+    request = run.record["request"]
+    return [*(run.record[field] for field in IDENTIFYING_FIELDS), request["model"], request["dataset"]]
