@@ -19,6 +19,7 @@ class ImageSet(ABC):
     labels: Tensor
     shape: tuple[int, ...]
     classes: int
+    crops_itself = False
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -44,7 +45,10 @@ class ImageSet(ABC):
             )
 
     def training_pixels(self, rows: Tensor) -> Tensor:
-        """A set that decodes files may crop them at random here, using torch's global generator."""
+        """A set that decodes files may crop them at random here, using torch's global generator.
+
+        It then sets `crops_itself`.
+        """
         return self.pixels(rows)
 
     def to(self, device: torch.device) -> "ImageSet":

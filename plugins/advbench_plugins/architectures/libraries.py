@@ -19,8 +19,10 @@ def googlenet(shape: tuple[int, ...], classes: int) -> Network:
     return Network(body, shape, feature_count(body, shape), classes)
 
 
-def unknown_to_timm(name: str, names: list[str]) -> InputError:
-    nearest = get_close_matches(name, names, n=3)
+def unknown_to_timm(name: str) -> InputError:
+    import timm
+
+    nearest = get_close_matches(name.partition(".")[0], timm.list_models(), n=3)
     hint = f"Did you mean {' or '.join(nearest)}?" if nearest else "timm.list_models() gives the names."
     return InputError(f"timm has no model named {name!r}. {hint}")
 
@@ -29,7 +31,7 @@ def timm_network(shape: tuple[int, ...], classes: int, name: str = "resnet50") -
     import timm
 
     if not timm.is_model(name):
-        raise unknown_to_timm(name, timm.list_models())
+        raise unknown_to_timm(name)
     try:
         record = timm.get_pretrained_cfg(name)
         size = {"img_size": shape[1:]} if record and record.fixed_input_size else {}
