@@ -3,52 +3,96 @@
 import glob
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from advbench.leaderboard.board_file import read_board, write_board
-from advbench.leaderboard.rows import OVERALL, Row, board_rows
+from advbench.leaderboard.row_cache import Derived, derived_rows
+from advbench.leaderboard.rows import OVERALL, Row
+from advbench.leaderboard.versions import mark_versions
 from advbench.options import format_eps
-from advbench.records import RunFolder
 from advbench.storage import locked, slug
 
 if TYPE_CHECKING:
     from advbench.threat import Threat
 
 
+def board_name(dataset: str, norm: str, eps: float, suite: str = OVERALL) -> str:
+    return "_".join(map(slug, [dataset, norm, format_eps(eps), *([suite] if suite else [])]))
+
+
+def board_of(row: Row) -> str:
+    return board_name(row["dataset"], row["norm"], row["eps"], row["suite"])
+
+
 def board_path(out: Path, dataset: str, threat: "Threat", suite: str = OVERALL) -> Path:
-    parts = [slug(dataset), threat.norm, slug(format_eps(threat.eps)), *([slug(suite)] if suite else [])]
-    return out / "leaderboards" / ("_".join(parts) + ".csv")
+    return out / "leaderboards" / f"{board_name(dataset, threat.norm, threat.eps, suite)}.csv"
 
 
-def _existing(out: Path, dataset: str, threat: "Threat") -> list[Path]:
-    overall = board_path(out, dataset, threat)
-    return [path for path in (overall, *overall.parent.glob(f"{glob.escape(overall.stem)}_*.csv")) if path.exists()]
+def board_files(folder: Path, prefix: str = "") -> list[Path]:
+    """The CSV files in a folder, less editors' and spreadsheets' scratch files."""
+    found = folder.glob(f"{glob.escape(prefix)}*.csv")
+    return sorted(path for path in found if not path.name.startswith((".", "~")))
+
+
+def _stored(out: Path, overall: str) -> dict[str, list[Row]]:
+    """The boards of one data set and threat. A copy that the user keeps under another name is not among them."""
+    paths = board_files(out / "leaderboards", overall)
+    named = (path for path in paths if path.stem == overall or path.stem.startswith(f"{overall}_"))
+    boards = {path.stem: read_board(path) for path in named}
+    return {name: rows for name, rows in boards.items() if any(board_of(row) == name for row in rows)}
 
 
 def check_boards(out: Path, dataset: str, threats: Sequence["Threat"]) -> None:
-    """Fail now, not after training, if the boards cannot be read or written."""
+    """Fail now, not after training, if the records cannot be read or the boards cannot be read or written."""
     with locked(out / "leaderboards" / "boards"):
+        derived_rows(out)
         for threat in threats:
-            for path in _existing(out, dataset, threat):
-                read_board(path)
+            _stored(out, board_name(dataset, threat.norm, threat.eps))
 
 
-def update_boards(out: Path, dataset: str, threat: "Threat") -> tuple[dict[tuple[str, str], Row], dict[str, Path]]:
-    """Rewrite the boards of one data set and threat. Returns the rows by run and suite record, and the paths by suite.
+class Updated(NamedTuple):
+    """`rows` are by run and suite record, and `paths` by suite."""
 
-    A row whose run folder is not here cannot be derived again, so it is carried over as it stands.
-    """
+    rows: dict[tuple[str, str], Row]
+    paths: dict[str, Path]
+
+
+def update_boards(out: Path, dataset: str, threat: "Threat") -> Updated:
+    """Rewrite the boards of one data set and threat."""
     with locked(out / "leaderboards" / "boards"):
-        runs, wanted = RunFolder.all_in(out), (slug(dataset), threat.norm, threat.eps)
-        listed = [run for run in runs if not run.withdrawal_path.exists()]
-        boards = board_rows(
-            [run for run in listed if (slug(run.record["dataset"]), run.record["norm"], run.record["eps"]) == wanted]
-        )
-        paths = {suite: board_path(out, dataset, threat, suite) for suite in boards}
-        contents = {paths[suite]: list(rows.values()) for suite, rows in boards.items()}
-        present = {run.name for run in runs}
-        for path in _existing(out, dataset, threat):
-            contents.setdefault(path, []).extend(row for row in read_board(path) if row["run"] not in present)
-        for path, rows in contents.items():
+        return _update(out, board_name(dataset, threat.norm, threat.eps), derived_rows(out))
+
+
+def update_all_boards(out: Path, also: Sequence[str] = ()) -> list[Path]:
+    """Rewrite every board that has a row on record. `also` names overall boards that may have lost their last row."""
+    with locked(out / "leaderboards" / "boards"):
+        derived = derived_rows(out)
+        names = {_overall_of(row) for each in derived.values() for row in each.rows.values()}
+        return [path for name in sorted({*names, *also}) for path in _update(out, name, derived).paths.values()]
+
+
+def _overall_of(row: Row) -> str:
+    return board_name(row["dataset"], row["norm"], row["eps"])
+
+
+def _update(out: Path, overall: str, derived: dict[str, Derived]) -> Updated:
+    """A row whose run folder is not here cannot be derived again, so it is carried over as it stands."""
+    keyed: dict[str, dict[tuple[str, str], Row]] = {}
+    last_run: dict[str, str] = {}
+    for run, each in derived.items():
+        if each.rows and _overall_of(next(iter(each.rows.values()))) == overall:
+            last_run |= {pair: max(when, last_run.get(pair, "")) for pair, when in each.last_run.items()}
+            for record, row in each.rows.items():
+                keyed.setdefault(board_of(row), {})[run, record] = row
+    stored, updated = _stored(out, overall), Updated({}, {})
+    for name in sorted({*keyed, *stored}):
+        own, path = keyed.get(name, {}), out / "leaderboards" / f"{name}.csv"
+        absent = (row for row in stored.get(name, []) if row["run"] not in derived)
+        carried = [row for row in absent if not (out / "runs" / row["run"] / "run.json").exists()]
+        if rows := mark_versions([*own.values(), *carried], last_run):
             write_board(path, rows)
-    return {key: row for rows in boards.values() for key, row in rows.items()}, paths
+            updated.rows.update(zip(own, rows, strict=False))
+            updated.paths[rows[0]["suite"]] = path
+        else:
+            path.unlink()
+    return updated

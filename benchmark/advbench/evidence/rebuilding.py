@@ -1,0 +1,96 @@
+"""Put a run's model and test images back on the bench."""
+
+import shlex
+from typing import Any
+
+from advbench.errors import InputError
+from advbench.evidence.consent import Consent
+from advbench.identity import tensor_digest
+from advbench.records import RunFolder
+from advbench.registry import Registry
+from advbench.runs.experiment import Experiment
+from advbench.runs.request import Request, split_setting
+from advbench.training.checkpoint import is_trained
+
+
+def rebuild(run: RunFolder, consent: Consent) -> Experiment:
+    """Only installed plugins, the run's own checkpoint and what `consent` names are loaded. Nothing is trained."""
+    record, asked = run.record, run.record["request"]
+
+    def allowed(given: Any, field: str) -> Any:
+        return given or (asked.get(field) if consent.trust else None) or ""
+
+    plugins = tuple(map(str, allowed(consent.plugins, "plugin")))
+    registry = Registry(plugins)
+    own = str(run.model_path) if is_trained(run.model_path) else ""
+    model = consent.model or own or str(allowed("", "model"))
+    weights = consent.weights or ("" if own else allowed("", "weights"))
+    named = str(asked.get("dataset") or record["dataset"])
+    dataset = allowed(consent.dataset, "dataset") or (named if named in registry.entries("datasets") else "")
+    defense = str(asked.get("defense") or "")
+    lacking = {
+        "model": not model,
+        "weights": asked.get("weights") and not (weights or own or consent.model),
+        "dataset": not dataset,
+        "plugin": asked.get("plugin") and not plugins and defense and defense not in registry.entries("defenses"),
+    }
+    if any(lacking.values()):
+        raise _needs(run, [field for field, lacks in lacking.items() if lacks])
+    wrapper = defense if defense and not registry.get("defenses", defense).trains() else ""
+    settings = [text for text in map(str, asked.get("set", ())) if split_setting(text)[0].rpartition(".")[0] == wrapper]
+    request = Request(
+        defense=wrapper,
+        model=model,
+        weights=str(weights),
+        dataset=str(dataset),
+        norm=record["norm"],
+        eps=repr(float(record["eps"])),
+        n=record["n"],
+        seed=str(record["seed"]),
+        set=tuple(settings),
+        plugin=plugins,
+        device=consent.device,
+        batch_size=consent.batch_size,
+    )
+    experiment = Experiment(request)
+    try:
+        experiment.subject  # noqa: B018
+    except InputError as error:
+        if asked.get("plugin") and not plugins:
+            raise InputError(f"{error} {_needs(run, ['plugin'])}") from None
+        raise
+    return experiment
+
+
+def _needs(run: RunFolder, fields: list[str]) -> InputError:
+    asked, words = run.record["request"], []
+    if "model" in fields and not asked.get("model"):
+        return InputError(
+            f"{run.model_path} is missing. Get the whole run folder, or give the trained model's folder as --model."
+        )
+    for field in fields:
+        values = asked.get(field) or run.record.get(field)
+        words += [
+            word for value in (values if isinstance(values, list) else [values]) for word in (f"--{field}", value)
+        ]
+    # The repr of each word keeps a stranger's control characters off the terminal.
+    flags = shlex.join(repr(str(word))[1:-1] for word in words)
+    return InputError(
+        f"{run.name} was run with {flags}. Nothing is loaded merely because a record names it: "
+        "give your own copy with the same option, or --trust if the record is yours."
+    )
+
+
+def differences(run: RunFolder, experiment: Experiment) -> list[str]:
+    """How the rebuilt model and data differ from those on record."""
+    record, module, test_set = run.record, experiment.subject.module, experiment.test_set
+    found = []
+    if (weights := tensor_digest(module.state_dict())) != record.get("weights"):
+        found.append(f"The weights have digest {weights}, but the run was made with {record.get('weights')}.")
+    elif (count := sum(weight.numel() for weight in module.parameters())) != record["parameters"]:
+        found.append(f"The model has {count:,} parameters, but the record says {record['parameters']:,}.")
+    if test_set.digest != record["images"]:
+        found.append(f"The test images have digest {test_set.digest}, but the run was made on {record['images']}.")
+    elif test_set.labels.tolist() != record["labels"]:
+        found.append("The labels in run.json are not those of the data set.")
+    return found

@@ -1,0 +1,147 @@
+"""Score a run's stored images again, and say where the records disagree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from advbench.errors import InputError
+from advbench.evaluation.bench import Bench, chunks_of
+from advbench.evaluation.judge import SCORING_DRAWS, SELECTION_DRAWS, check_candidates
+from advbench.evaluation.losses import margins
+from advbench.leaderboard.rows import Result
+from advbench.leaderboard.run_files import checksum
+from advbench.randomness import Randomness
+from advbench.records import RunFolder
+from advbench.storage import read_tensors
+from advbench.threat import Threat
+
+ROUNDING = 2e-5
+"""Two logits closer than this share of the largest are tied: another machine's sums may order them otherwise."""
+SIGMAS = 6
+_CLEAN_CHUNK = 1000
+
+
+@dataclass
+class Rescoring:
+    """`problems` fail the run. `ties` counts the images that were let through as ties."""
+
+    bench: Bench
+    threat: Threat
+    problems: list[str] = field(default_factory=list)
+    images: int = 0
+    ties: int = 0
+    largest_change: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.replays = not self.bench.judge.model.randomized or self._replays()
+
+    def _replays(self) -> bool:
+        """Whether an image meets the same draws in any batch. Dropout's depend on the batch and the device."""
+        images, _ = self.bench.test_set.batch(range(1), self.bench.device)
+        twice = images.repeat(2, 1, 1, 1)
+        with self.bench.running():
+            logits = self.bench.judge.model(twice, Randomness.for_images(twice, 0), 4).detach()
+            again = self.bench.judge.model(twice[:1], Randomness.for_images(twice[:1], 0), 4).detach()
+        return bool(((logits - again).nan_to_num(0).abs() <= self._tolerance(logits)[..., None]).all())
+
+    def _tolerance(self, logits: Tensor) -> Tensor:
+        share = max(ROUNDING, 4 * torch.finfo(self.bench.judge.model.dtype).eps)
+        return share * logits.nan_to_num(0, 0, 0).abs().amax(2)
+
+    def clean(self, result: Result) -> None:
+        self._compare(result, ((rows, None) for rows in chunks_of(self.bench.test_set, _CLEAN_CHUNK)))
+
+    def attack(self, run: RunFolder, result: Result, clean: Result) -> None:
+        try:
+            self._compare(result, self._stored(run, result))
+        except InputError as error:
+            self.problems.append(f"{result['name']}: {str(error).removesuffix(' Nothing was scored.')}")
+        if result["selection"] is None and (result["scores"] > clean["scores"]).any():
+            self.problems.append(f"{result['name']}: it counts an image as robust that is wrong without any attack.")
+
+    def _stored(self, run: RunFolder, result: Result) -> Iterator[tuple[range, Tensor]]:
+        start, count = 0, len(self.bench.test_set)
+        while start < count:
+            if not (path := run.chunk_path(result["name"], start)).is_file():
+                raise InputError(f"{path} is missing, so images from {start} on cannot be checked.")
+            if checksum(path) != dict(result.get("checksums") or {}).get(path.name):
+                self.problems.append(f"{result['name']}: {path.name} was changed after its images were scored.")
+            images = read_tensors(path)[0].get("images", torch.empty(0))
+            if images.ndim != 4 or not len(images):
+                raise InputError(f"{path} holds no images.")
+            yield range(start, start + len(images)), images
+            start += len(images)
+
+    def _compare(self, result: Result, chunks: Iterator[tuple[range, Tensor | None]]) -> None:
+        bench, wrong, fresh_scores = self.bench, [], []
+        if (result["selection"] is not None) != bench.judge.model.randomized:
+            self.problems.append(f"{result['name']}: the record and the model disagree on whether the model is random.")
+            return
+        for rows, stored in chunks:
+            originals, labels = bench.test_set.batch(rows, bench.device)
+            images = originals if stored is None else check_candidates(stored, originals, self.threat, "The record")
+            self.largest_change = max(self.largest_change, float(self.threat.size(images - originals).max()))
+            randomness = Randomness.for_images(originals, result.get("judge_seed", bench.seed))
+            with bench.running():
+                fresh = bench.judge.score(images, labels, randomness)
+                claimed = _claims(result, rows, bench.device)
+                differs = (fresh.scores - claimed["scores"]).abs() > 1e-9
+                if not self.replays:
+                    differs = _beyond_chance(fresh.scores[:, None], claimed["scores"][:, None])
+                else:
+                    differs |= fresh.predictions != claimed["predictions"]
+                    if "selection" in claimed:
+                        differs |= (fresh.selection - claimed["selection"]).abs() > 0.5 / SELECTION_DRAWS
+                    if len(doubted := differs.nonzero()[:, 0]):
+                        claims = {name: values[doubted] for name, values in claimed.items()}
+                        tied = self._within_rounding(images[doubted], labels[doubted], randomness[doubted], claims)
+                        differs[doubted[tied]] = False
+                        self.ties += int(tied.sum())
+            wrong += (differs.nonzero()[:, 0] + rows.start).tolist()
+            fresh_scores.append(fresh.scores.cpu())
+            self.images += len(rows)
+        scores, claimed_scores = torch.cat(fresh_scores), torch.from_numpy(result["scores"])
+        if wrong or (not self.replays and _beyond_chance(scores[None], claimed_scores[None])):
+            which = f" They disagree on {len(wrong)}, starting with image {wrong[0]}." if wrong else ""
+            self.problems.append(
+                f"{result['name']}: the record says {claimed_scores.mean():.2%}, and its images score "
+                f"{scores.mean():.2%}.{which}"
+            )
+
+    def _within_rounding(
+        self, images: Tensor, labels: Tensor, randomness: Randomness, claims: dict[str, Tensor]
+    ) -> Tensor:
+        """Which claims would come true if each tie between logits fell the right way."""
+        logits = self.bench.judge.logits(images, randomness.fork("judge", "score"), SCORING_DRAWS)
+        least, most = self._share_right(logits, labels)
+        holds = (least - 1e-9 <= claims["scores"]) & (claims["scores"] <= most + 1e-9)
+        classes, gaps = logits.shape[2], logits.amax(2, keepdim=True) - logits
+        near = gaps <= self._tolerance(logits)[..., None]
+        possible_votes, sure_votes = near.sum(0), (near & (near.sum(2, keepdim=True) == 1)).sum(0)
+        predicted = claims["predictions"]
+        votes = possible_votes.gather(1, predicted.clamp(0, classes - 1)[:, None])[:, 0]
+        holds &= (predicted >= 0) & (predicted < classes) & (votes >= sure_votes.amax(1).clamp_min(1))
+        if "selection" not in claims:
+            return holds & (claims["scores"] == (predicted == labels))
+        logits = self.bench.judge.logits(images, randomness.fork("judge", "select"), SELECTION_DRAWS)
+        least, most = self._share_right(logits, labels)
+        return holds & (least - 1e-6 <= claims["selection"]) & (claims["selection"] < most + 1 / SELECTION_DRAWS)
+
+    def _share_right(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The share of draws that are right if every tie is lost, and if every tie is won."""
+        behind, tolerance = margins(logits, labels), self._tolerance(logits)
+        return (behind < -tolerance).double().mean(0), (behind <= tolerance).double().mean(0)
+
+
+def _claims(result: Result, rows: range, device: torch.device) -> dict[str, Tensor]:
+    names = (name for name in ("scores", "predictions", "selection") if result[name] is not None)
+    return {name: torch.from_numpy(result[name][rows.start : rows.stop]).to(device) for name in names}
+
+
+def _beyond_chance(fresh: Tensor, claimed: Tensor) -> Tensor:
+    """For each line of scores, whether the two sums differ by more than two sets of independent draws would."""
+    share = (fresh + claimed) / 2
+    deviation = (2 * share * (1 - share) / SCORING_DRAWS).sum(1).sqrt()
+    return (fresh - claimed).sum(1).abs() > SIGMAS * deviation + 1e-9

@@ -1,0 +1,129 @@
+"""Compare two rows image by image."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from advbench.errors import InputError, unknown
+from advbench.leaderboard.lookup import Families, ambiguous, find_runs
+from advbench.leaderboard.rows import Findings, checked_record, flattened, percent, pooled, worst_scores
+from advbench.options import format_eps, parse_number, require
+from advbench.records import CLEAN, IDENTIFYING_FIELDS, RunFolder
+from advbench.statistics import paired_interval, sign_flip_test
+
+WORST = "worst"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Accuracies are percentages. `difference` is A less B, and `low` and `high` are its 95% interval."""
+
+    runs_a: list[str]
+    runs_b: list[str]
+    column: str
+    n: int
+    a: float
+    b: float
+    difference: float
+    low: float
+    high: float
+    a_better: int
+    """The number of images on which A scores higher."""
+    b_better: int
+    p_value: float
+    tie: bool
+    notes: list[str]
+
+
+def compare(
+    a: str | Path, b: str | Path, out: str | Path = ".", *, column: str = WORST, eps: str | float | None = None
+) -> Comparison:
+    """The paired difference between two rows in `column`: the overall worst case, "clean", or one attack.
+
+    Each row is a run folder, a run's name, or a defense's name, whose seeds are then averaged on each image.
+    `eps` chooses among the radii of a defense that was attacked at several.
+    """
+    runs_a, runs_b = _comparable(_at_radius(a, Path(out), eps), _at_radius(b, Path(out), eps))
+    families = Families()
+    scores_a, met_a = _scores(a, runs_a, column, families)
+    scores_b, met_b = _scores(b, runs_b, column, families)
+    differences = scores_a - scores_b
+    notes = []
+    for name, only in ((a, met_a - met_b), (b, met_b - met_a)):
+        if only:
+            notes.append(f"Only {name} met {', '.join(sorted(only))}, so the two were not attacked alike.")
+    if max(len(runs_a), len(runs_b)) > 1:
+        notes.append("Seeds are averaged on each image. The test is about these models, not about retraining them.")
+    low, high = map(percent, paired_interval(differences))
+    p_value = sign_flip_test(differences)
+    return Comparison(
+        [run.name for run in runs_a],
+        [run.name for run in runs_b],
+        column,
+        len(differences),
+        percent(scores_a.mean()),
+        percent(scores_b.mean()),
+        percent(differences.mean()),
+        low,
+        high,
+        int((differences > 1e-9).sum()),
+        int((differences < -1e-9).sum()),
+        p_value,
+        p_value >= 0.05,
+        notes,
+    )
+
+
+def _at_radius(name: str | Path, out: Path, eps: str | float | None) -> list[RunFolder]:
+    runs = find_runs(name, out)
+    if eps is None:
+        return runs
+    wanted, radii = format_eps(parse_number(eps, "eps")), [format_eps(checked_record(run)["eps"]) for run in runs]
+    if wanted not in radii:
+        raise unknown(f"radius for {name}", wanted, set(radii))
+    return [run for run, radius in zip(runs, radii, strict=True) if radius == wanted]
+
+
+def _setting(run: RunFolder) -> tuple[str, str, float]:
+    return checked_record(run)["images"], run.record["norm"], run.record["eps"]
+
+
+def _comparable(*sides: Sequence[RunFolder]) -> list[list[RunFolder]]:
+    """Each side's runs on images and a threat that the other side has too."""
+    shared = set.intersection(*({_setting(run) for run in side} for side in sides))
+    if not shared:
+        described = (
+            f"{run.name} has {run.record['n']} images of {run.record['dataset']} (digest {run.record['images'][:8]}) "
+            f"at {run.record['norm']} {format_eps(run.record['eps'])}"
+            for run, *_ in sides
+        )
+        raise InputError(
+            f"A paired comparison needs the same images and threat, but {', and '.join(described)}. "
+            "Run both with the same --dataset, --n, --norm and --eps."
+        )
+    if len(radii := sorted({eps for *_, eps in shared})) > 1:
+        raise InputError(f"Both were attacked at {', '.join(map(format_eps, radii))}. Choose a radius with --eps.")
+    return [[run for run in side if _setting(run) in shared] for side in sides]
+
+
+def _scores(
+    name: str | Path, runs: Sequence[RunFolder], column: str, families: Families
+) -> tuple[np.ndarray, set[str]]:
+    """The score of each image, averaged over seeds, and the attacks behind all of them."""
+    kinds = {(*_setting(run), *(run.record[key] for key in IDENTIFYING_FIELDS if key != "seed")) for run in runs}
+    if len(kinds) > 1 or len({run.record["seed"] for run in runs}) < len(runs):
+        raise ambiguous(name, runs)
+    if column == CLEAN:
+        return np.mean([Findings.of(run).clean["scores"] for run in runs], 0), set()
+    scores, met = [], []
+    for run in runs:
+        columns = pooled(families.findings(run))
+        require(bool(columns), f"{run.name} has met no attack yet. Run one, or compare --column clean.")
+        if column != WORST and column not in columns:
+            raise unknown(f"column of {run.name}", column, [WORST, CLEAN, *columns])
+        columns = columns if column == WORST else {column: columns[column]}
+        scores.append(worst_scores(flattened(columns)))
+        met.append({f"{key} (version {result['version']})" for key, group in columns.items() for result in group})
+    return np.mean(scores, 0), set.intersection(*met)

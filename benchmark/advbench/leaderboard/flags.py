@@ -1,0 +1,19 @@
+"""What each flag tells a reader."""
+
+_MEANINGS = {
+    "randomized": "The model is random. Accuracies are expected values over draws that no attack saw.",
+    "masked-gradients": "Gradients misled the search, so the model was also attacked without them.",
+    "nan-gradients": "Some gradients were not finite, so the model was also attacked without them.",
+    "nan-logits": "The model gave NaN for some images, which count as wrong.",
+    "saturated-outputs": "The model's outputs are probabilities or very large, so attacks worked on recovered logits.",
+    "catastrophic-overfitting": "During training, robustness to a one-step attack rose as robustness to PGD collapsed.",
+    "custom-attack-options": "Every white-box search that this model met ran with options other than the defaults.",
+    "disputed": "Somebody brought adversarial images that beat the attacks on record. Worst includes them.",
+    "other-version": "This row met another version of {} than the newest on this board.",
+    "mixed-versions": "This row met older versions of {} as well as the newest on this board.",
+}
+
+
+def meaning(flag: str) -> str:
+    kind, _, subject = flag.partition(":")
+    return _MEANINGS.get(kind, "Raised by a plugin.").format(subject)

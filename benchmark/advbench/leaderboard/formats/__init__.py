@@ -1,0 +1,1 @@
+"""Boards as Markdown, LaTeX and RobustBench's entries."""

@@ -1,0 +1,65 @@
+"""Find the runs that a user means by a folder, a run's name, or a defense's name."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from advbench.errors import InputError, unknown
+from advbench.leaderboard.rows import Findings, checked_record, family_of
+from advbench.options import format_eps
+from advbench.records import RunFolder
+
+
+def out_of(run: RunFolder) -> Path | None:
+    """The output folder that holds a run, unless the run was copied somewhere on its own."""
+    return run.path.parent.parent if run.path.parent.name == "runs" else None
+
+
+def find_runs(name: str | Path, out: Path, *, withdrawn: bool = False) -> list[RunFolder]:
+    """A folder or a run's full name finds that run. A defense's name finds its listed runs, or its withdrawn ones."""
+    for path in (Path(name).expanduser(), out / "runs" / name):
+        if (path / "run.json").is_file():
+            return [RunFolder(path.resolve())]
+    runs = [run for run in RunFolder.all_in(out.resolve()) if run.withdrawal_path.exists() == withdrawn]
+    if not runs:
+        kind = "withdrawn runs" if withdrawn else "runs"
+        raise InputError(f"{name} is not a run folder, and {out / 'runs'} has no {kind}. Check the path, or --out.")
+    if found := [run for run in runs if checked_record(run)["defense"] == str(name)]:
+        return found
+    raise unknown("row", str(name), {run.record["defense"] for run in runs}, " Or give a board's `run`, or a folder.")
+
+
+def ambiguous(name: str | Path, runs: Sequence[RunFolder]) -> InputError:
+    def described(run: RunFolder) -> str:
+        record = run.record
+        words = [record["options"], record["arch"], record["recipe"], record["dataset"], record["norm"]]
+        words += [format_eps(record["eps"]), f"n={record['n']}", f"seed={record['seed']}"]
+        return f"\n  {run.name}  {' '.join(filter(None, words))}"
+
+    return InputError(f"{name} could be any of {len(runs)} runs. Name one:{''.join(map(described, runs[:20]))}")
+
+
+def find_run(name: str | Path, out: Path, *, withdrawn: bool = False) -> RunFolder:
+    runs = find_runs(name, out, withdrawn=withdrawn)
+    if len(runs) > 1:
+        raise ambiguous(name, runs)
+    return runs[0]
+
+
+class Families:
+    """Each run's family: itself, and the listed runs beside it that attack the same model, images and threat."""
+
+    def __init__(self) -> None:
+        self._by_out: dict[Path, dict[str, list[RunFolder]]] = {}
+
+    def runs(self, run: RunFolder) -> list[RunFolder]:
+        if (out := out_of(run)) is None:
+            return [run]
+        if out not in self._by_out:
+            self._by_out[out] = {}
+            for other in RunFolder.all_in(out):
+                if not other.withdrawal_path.exists():
+                    self._by_out[out].setdefault(family_of(other), []).append(other)
+        return sorted({run, *self._by_out[out].get(family_of(run), [])}, key=lambda each: each.name)
+
+    def findings(self, run: RunFolder) -> list[Findings]:
+        return [Findings.of(each) for each in self.runs(run)]

@@ -1,0 +1,25 @@
+"""Take a row off the boards, or put it back. Its records stay."""
+
+from pathlib import Path
+
+from advbench.leaderboard.boards import board_name, update_all_boards
+from advbench.leaderboard.lookup import find_run, out_of
+from advbench.leaderboard.rows import checked_record
+from advbench.options import require
+from advbench.records import now
+from advbench.storage import write_record
+
+
+def withdraw(row: str | Path, out: str | Path = ".", *, reason: str = "", undo: bool = False) -> Path:
+    """Withdraw a run from every board, or with `undo` list it again. Returns the run's folder."""
+    run = find_run(row, Path(out), withdrawn=undo)
+    record, home = checked_record(run), out_of(run)
+    require(home is not None, f"{run.path} is not in a runs/ folder, so it is on no board.")
+    assert home is not None
+    if undo:
+        require(run.withdrawal_path.exists(), f"{run.name} is not withdrawn.")
+        run.withdrawal_path.unlink()
+    else:
+        write_record(run.withdrawal_path, {"reason": reason, "created": now()})
+    update_all_boards(home, also=[board_name(record["dataset"], record["norm"], record["eps"])])
+    return run.path
