@@ -90,6 +90,7 @@ class CachedTraining:
         if not is_first_rank():
             return
         kept = kept_epoch(history, training.recipe)
+        flags = {"catastrophic-overfitting": kept.overfits_catastrophically, "extra-data": training.extra is not None}
         description = {
             **self.labels,
             "key": self.key,
@@ -102,7 +103,7 @@ class CachedTraining:
             "seed": training.seed,
             "seconds": history[-1].seconds,
             "kept_epoch": kept.number,
-            "flags": ["catastrophic-overfitting"] if kept.overfits_catastrophically else [],
+            "flags": [flag for flag, applies in flags.items() if applies],
             "history": [asdict(epoch) for epoch in history],
             "speedups": speedups,
             "processes": world()[1],

@@ -11,10 +11,10 @@ from advbench.data.image_set import ImageSet, as_floats
 from advbench.training.recipe import Recipe
 
 
-def crop_and_mirror(pixels: Tensor, padding: str) -> Tensor:
+def crop_and_mirror(pixels: Tensor, padding: str, *, shift: bool = True) -> Tensor:
     """Shift each image by up to an eighth of its side, and mirror half of them."""
     count, _, height, width = pixels.shape
-    border, device = min(height, width) // 8, pixels.device
+    border, device = min(height, width) // 8 if shift else 0, pixels.device
     padded = functional.pad(pixels, (border,) * 4, mode=padding).permute(0, 2, 3, 1)
     top, left = torch.randint(2 * border + 1, (2, count, 1), device=device)
     rows, columns = top + torch.arange(height, device=device), left + torch.arange(width, device=device)
@@ -55,7 +55,7 @@ class Batches:
     def _read(self, source: ImageSet, rows: Tensor) -> tuple[Tensor, Tensor]:
         pixels = self._moved(source.training_pixels(rows) if self.recipe.augment else source.pixels(rows))
         if self.augment:
-            pixels = crop_and_mirror(pixels, self.recipe.padding)
+            pixels = crop_and_mirror(pixels, self.recipe.padding, shift=not source.crops_itself)
         return as_floats(pixels), self._moved(source.labels[rows])
 
     def _moved(self, tensor: Tensor) -> Tensor:

@@ -99,7 +99,8 @@ def whole_batch(rows: Tensor) -> Tensor:
 class _Loss(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        # The parameters alone: DistributedDataParallel would send the model's buffers around at every step.
+        self.weights = nn.ParameterList(model.parameters())
 
     def forward(self, compute_loss: Callable[[], Tensor]) -> Tensor:
         return compute_loss()
@@ -112,4 +113,4 @@ def averaging_gradients(model: nn.Module) -> Callable[[Callable[[], Tensor]], Te
     """
     if world()[1] == 1:
         return _Loss(model)
-    return nn.parallel.DistributedDataParallel(_Loss(model), broadcast_buffers=False)
+    return nn.parallel.DistributedDataParallel(_Loss(model))

@@ -1,10 +1,8 @@
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 import click
 
-from advbench.cli.display import exit_on_failures
+from advbench.cli.display import exit_on_failures, results_only
 from advbench.cli.options import request_from, training_options
 
 
@@ -18,7 +16,7 @@ def command(**options: Any) -> None:
     from advbench.runs.execute import train
     from advbench.training.ranks import is_first_rank, joining_ranks
 
-    with redirect_stdout(sys.stderr), joining_ranks(options["device"] or "") as device:
+    with results_only(), joining_ranks(options["device"] or "") as device:
         done, reports = train(request_from(options | {"device": device})), is_first_rank()
     if reports:
         for path in done.paths:
