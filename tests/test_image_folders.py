@@ -107,6 +107,8 @@ def test_resizing_equals_timms(seed):
     random = np.random.default_rng(seed)
     size, fraction = [(24, 24), (16, 28)][seed % 2], float(random.choice([0.875, 0.9, 0.95, 1]))
     interpolation, mode = ["bilinear", "bicubic"][seed // 6], ["center", "center", "squash"][seed % 3]
+    # Old releases of timm ignore the interpolation for a size that is not square.
+    interpolation = interpolation if size[0] == size[1] else "bilinear"
     put("pets/cat/a.png", image := noise(seed, *random.integers(10, 90, 2)))
     theirs = timm.data.create_transform(
         (3, *size), interpolation=interpolation, crop_pct=fraction, crop_mode=mode, normalize=False
@@ -241,3 +243,13 @@ def test_a_model_trained_on_a_flat_folder_is_scored_only_on_what_was_held_out():
     shutil.copytree("pets", "renamed")
     for dataset in ([], ["--dataset", "renamed"]):
         assert run_rows("--model", model, *dataset, "--attack", "pgd_eot")[0]["n"] == len(held_out)
+
+
+def test_a_cut_test_image_is_named_before_any_training():
+    for split in ("train", "test"):
+        fill(f"pets/{split}", ["cat", "dog"], 30)
+    last = Path("pets/test", load("pets").names[-1])
+    last.write_bytes(last.read_bytes()[:100])
+    result = cli("run", "--defense", "normal", "--dataset", "pets", "--arch", "mlp", "--epochs", "1")
+    assert result.exit_code == 2 and str(last) in result.stderr
+    assert not list(Path(os.environ["ADVBENCH_CACHE"]).rglob("*.safetensors"))

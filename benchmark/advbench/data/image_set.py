@@ -44,6 +44,11 @@ class ImageSet(ABC):
                 "Labels count from 0. Check that the model and the data set belong together."
             )
 
+    def check_readable(self) -> None:
+        """Meet now any error in decoding, which would otherwise wait until the model is trained."""
+        for rows in torch.arange(len(self)).split(256):
+            self.pixels(rows)
+
     def training_pixels(self, rows: Tensor) -> Tensor:
         """A set that decodes files may crop them at random here, using torch's global generator.
 

@@ -1,6 +1,7 @@
 """Untrained networks from torchvision and timm, with their classifiers taken off."""
 
 from difflib import get_close_matches
+from typing import Any
 
 from torch import nn
 
@@ -34,7 +35,7 @@ def timm_network(shape: tuple[int, ...], classes: int, name: str = "resnet50") -
         raise unknown_to_timm(name)
     try:
         record = timm.get_pretrained_cfg(name)
-        size = {"img_size": shape[1:]} if record and record.fixed_input_size else {}
+        size: dict[str, Any] = {"img_size": shape[1:]} if record and record.fixed_input_size else {}
         body = timm.create_model(name, num_classes=0, in_chans=shape[0], **size)
     except (RuntimeError, AssertionError, TypeError) as error:
         raise InputError(f"timm cannot build {name} for images of shape {shape}: {error}") from error

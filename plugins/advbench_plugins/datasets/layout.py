@@ -59,7 +59,7 @@ def split_named(name: str) -> str | None:
 
 
 def _split_folders(root: Path) -> dict[str, Path]:
-    found = {}
+    found: dict[str, Path] = {}
     for split, forms in SPLIT_WORDS.items():
         named = [path for path in _subfolders(root) if split_named(path.name) == split and _is_labelled(path)]
         named = [path for path in named if re.fullmatch(forms, path.name.lower())] or named

@@ -129,11 +129,12 @@ def load_robustbench(spec: str, dataset: str, threat: Threat, weights: Path | No
         model = _load(library, name, Path(os.environ.get(FOLDER_VARIABLE) or "models").expanduser(), dataset, norm)
     else:
         model = _load_file(library, name, weights, dataset, norm, entry)
-    arch = type(getattr(model, "model", model)).__name__
+    network: Any = getattr(model, "model", model)
+    arch = type(network).__name__
     if dataset != "imagenet":
         return LoadedModel(model, name, arch)
     stated = entry.get("preprocessing")
-    preprocessing = PREPROCESSING[stated] if stated else preprocessing_in(getattr(model, "model", model).default_cfg)
+    preprocessing = PREPROCESSING[stated] if stated else preprocessing_in(network.default_cfg)
     return LoadedModel(Fitted(model, preprocessing, [0] * 3, [1] * 3), name, arch, (), preprocessing)
 
 

@@ -61,7 +61,7 @@ def load_timm(spec: str, _dataset: str, _threat: Threat, weights: Path | None = 
     return LoadedModel(fitted, name, record.get("architecture") or name.partition(".")[0], (), preprocessing, model)
 
 
-def _head_in(weights: Path, record: Mapping[str, Any]) -> dict[str, int]:
+def _head_in(weights: Path, record: Mapping[str, Any]) -> dict[str, Any]:
     """A fine-tuned checkpoint has its own number of classes."""
     layers = record.get("classifier") or "head"
     suffix = f".{layers if isinstance(layers, str) else layers[0]}.weight"
