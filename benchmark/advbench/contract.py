@@ -37,7 +37,7 @@ def check_offer(kind: str, offer: Any) -> list[Any]:
         elif not isinstance(item, declared):
             raise PluginError(f"{hook} must return instances of {declared.__name__}, not {item!r}.")
         else:
-            _check_name(item.name, declared.__name__)
+            check_name(item.name, declared.__name__)
     return items
 
 
@@ -47,14 +47,14 @@ def check_class(kind: Any, base: type) -> None:
         raise PluginError(f"{kind!r} is not a subclass of {base.__name__}. Give the class itself, not an instance.")
     configurable: Any = kind
     name = getattr(kind, "name", None)
-    _check_name(None if name == Defense.name else name, kind.__name__)
+    check_name(None if name == Defense.name else name, kind.__name__)
     for option in fields(configurable):
         if option.default is MISSING and option.default_factory is MISSING:
             raise PluginError(f"Give the option {option.name!r} of {kind.__name__} a default.")
     configurable()
 
 
-def _check_name(name: Any, owner: str) -> None:
+def check_name(name: Any, owner: str) -> None:
     if not isinstance(name, str) or not name:
         raise PluginError(f'{owner} needs a name of its own, as in: name = "{owner.lower()}".')
     if "," in name or name != name.strip() or name == "all":

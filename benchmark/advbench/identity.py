@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
 from functools import partial
@@ -35,7 +36,25 @@ def tensor_digest(tensors: Mapping[str, Any]) -> str:
 
 def code_digest(*things: Any) -> str:
     """A digest of the code behind these classes, functions or modules. Comments, docstrings and layout do not count."""
-    return digest(sorted(parsed(text_of(path))[0] for path in files_behind(*things)))
+    texts = sorted(parsed(text_of(path))[0] for path in files_behind(*things))
+    return digest(texts, sorted(digest(values) for thing in things if (values := _bound_values(thing))))
+
+
+def _bound_values(thing: Any) -> list[Any]:
+    """What a partial or a closure holds. It may have been written in a file that the code itself never imports."""
+    if isinstance(thing, partial):
+        return [_setting(thing), _bound_values(thing.func)]
+    if inspect.isfunction(thing):
+        values = []
+        for cell in thing.__closure__ or ():
+            with suppress(ValueError):
+                values.append(_setting(cell.cell_contents))
+        return values
+    kind = thing if inspect.isclass(thing) else type(thing)
+    # Only a class that a function made can hold that function's arguments.
+    made = [base for base in inspect.getmro(kind) if "<locals>" in base.__qualname__]
+    members = [each for base in made for name, each in vars(base).items() if name[:2] != "__" or name == "__call__"]
+    return [_bound_values(each) if inspect.isfunction(each) else _setting(each) for each in members]
 
 
 def model_digest(model: nn.Module) -> str:

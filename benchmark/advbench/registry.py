@@ -108,11 +108,6 @@ class Registry:
             raise unknown(KINDS[kind], name, self.entries(kind), self._skipped())
         return self.entries(kind)[name].item
 
-    def hook_of(self, kind: str, name: str) -> Any:
-        """The function that offered an item. Its file may hold values that the item's own code does not show."""
-        hooks = getattr(self._manager.hook, f"advbench_{kind}").get_hookimpls()
-        return next(hook.function for hook in hooks if hook.plugin_name == self.entries(kind)[name].origin)
-
     def _skipped(self) -> str:
         return f" These plugins failed to load: {', '.join(self.failures)}." if self.failures else ""
 

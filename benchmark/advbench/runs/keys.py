@@ -38,11 +38,10 @@ def name_result(experiment: Experiment, run_key: str, search: Search, started_fr
     attack, surrogate, modules = search.attack, experiment.surrogate(search), list(experiment.subject.module.modules())
     views = [view for view in experiment.registry.all("views") if any(isinstance(each, view.of) for each in modules)]
     spare = experiment.spare if attack.needs_spare else None
-    view_code = [*(view.build for view in views), *(experiment.registry.hook_of("views", view.name) for view in views)]
     key = digest(
         run_key,
         [search.name, attack.version, code_digest(attack), option_values(attack)],
-        [[(view.name, view.searched) for view in views], code_digest(*view_code)],
+        [[(view.name, view.searched) for view in views], code_digest(*(view.build for view in views))],
         [surrogate and surrogate.key, spare and spare.digest, started_from],
     )
     return f"{slug(search.name)}-{key[:12]}"

@@ -1,6 +1,7 @@
 """Join a Ray cluster, or start one on this machine that talks to nothing else."""
 
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -9,6 +10,8 @@ from unittest import mock
 
 from advbench.errors import InputError
 
+# Ray would otherwise take two models' log lines for repeats, since they differ only in their numbers.
+_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0"}
 # Despite its name, this setting works on Linux too. It makes Ray bind to the loopback address, where otherwise it
 # would open a socket towards a public DNS server to learn this machine's address, and listen on every interface.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -20,14 +23,18 @@ def connected() -> Iterator[Any]:
     if find_spec("ray") is None:
         raise InputError('--executor ray needs Ray. Install it with `pip install ".[ray]"` in the advbench checkout.')
     address = os.environ.get("RAY_ADDRESS", "") or "local"
-    with mock.patch.dict(os.environ, {"RAY_USAGE_STATS_ENABLED": "0"} | (_LOOPBACK_ONLY if address == "local" else {})):
+    with mock.patch.dict(os.environ, _SETTINGS | (_LOOPBACK_ONLY if address == "local" else {})):
         import ray
 
         if ray.is_initialized():
             yield ray
             return
+        on_termination = signal.getsignal(signal.SIGTERM)
         try:
             _start(ray) if address == "local" else _join(ray, address)
+            # Ray puts its own handler in place of the command's.
+            if signal.getsignal(signal.SIGTERM) is not on_termination:
+                signal.signal(signal.SIGTERM, on_termination)
             yield ray
         finally:
             ray.shutdown()
