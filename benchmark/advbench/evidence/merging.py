@@ -12,8 +12,8 @@ from advbench.evidence.archive import is_archive, unpacked
 from advbench.leaderboard.boards import update_all_boards
 from advbench.leaderboard.rows import Findings, checked_record, family_rows, file_name_of
 from advbench.leaderboard.run_files import checksum, data_files
-from advbench.records import CLEAN, IDENTIFYING_FIELDS, RunFolder
-from advbench.storage import replacing
+from advbench.records import CLEAN, IDENTIFYING_FIELDS, RunFolder, now
+from advbench.storage import replacing, write_record
 
 _SAME_RUN = (*IDENTIFYING_FIELDS, "model_key", "weights", "images")
 
@@ -44,6 +44,9 @@ def merge(sources: str | Path | Iterable[str | Path] = (), out: str | Path = "."
             own = RunFolder(out / "runs" / run.name)
             with own.locked("run"):
                 known = own.record_path.exists()
+                if not known:
+                    # The mark keeps a later run of the same name here from superseding somebody else's.
+                    write_record(own.path / "merged.json", {"created": now()})
                 copied = _copy(run, own, known)
             (merged.added if not known else merged.extended if copied else merged.unchanged).append(run.name)
     merged.boards = update_all_boards(out)
@@ -90,7 +93,7 @@ def _copy(run: RunFolder, own: RunFolder, known: bool) -> int:
         elif relative.parent.parent == Path("images") and relative.parent.name in renamed:
             relative = Path("images", renamed[relative.parent.name], relative.name)
         # Somebody else's withdrawal must not take down a row that is listed here.
-        if not (own.path / relative).exists() and not (known and file == run.withdrawal_path):
+        if not (own.path / relative).exists() and not (known and file.name in ("withdrawn.json", "merged.json")):
             with replacing(own.path / relative) as scratch:
                 shutil.copyfile(file, scratch)
             copied += 1

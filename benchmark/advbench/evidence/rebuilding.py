@@ -1,12 +1,13 @@
 """Put a run's model and test images back on the bench."""
 
+import re
 import shlex
 from typing import Any
 
 from advbench.errors import InputError
 from advbench.evidence.consent import Consent
-from advbench.identity import tensor_digest
-from advbench.records import RunFolder
+from advbench.identity import digest, tensor_digest
+from advbench.records import IDENTIFYING_FIELDS, RunFolder
 from advbench.registry import Registry
 from advbench.runs.experiment import Experiment
 from advbench.runs.request import Request, split_setting
@@ -85,6 +86,10 @@ def differences(run: RunFolder, experiment: Experiment) -> list[str]:
     """How the rebuilt model and data differ from those on record."""
     record, module, test_set = run.record, experiment.subject.module, experiment.test_set
     found = []
+    identity = {name: record[name] for name in IDENTIFYING_FIELDS}
+    key = digest(identity, record["model_key"], record["images"], record["judge"].get("version"))[:12]
+    if re.search(r"-[0-9a-f]{12}$", run.name) and not run.name.endswith(key):
+        found.append("run.json was edited: its defense, data, threat or seed is not what the run's name was made from.")
     if (weights := tensor_digest(module.state_dict())) != record.get("weights"):
         found.append(f"The weights have digest {weights}, but the run was made with {record.get('weights')}.")
     elif (count := sum(weight.numel() for weight in module.parameters())) != record["parameters"]:

@@ -10,7 +10,7 @@ from advbench.errors import InputError
 from advbench.evaluation.bench import Bench, chunks_of
 from advbench.evaluation.judge import SCORING_DRAWS, SELECTION_DRAWS, check_candidates
 from advbench.evaluation.losses import margins
-from advbench.leaderboard.rows import Result
+from advbench.leaderboard.rows import Result, is_random
 from advbench.leaderboard.run_files import checksum
 from advbench.randomness import Randomness
 from advbench.records import RunFolder
@@ -58,7 +58,7 @@ class Rescoring:
             self._compare(result, self._stored(run, result))
         except InputError as error:
             self.problems.append(f"{result['name']}: {str(error).removesuffix(' Nothing was scored.')}")
-        if result["selection"] is None and (result["scores"] > clean["scores"]).any():
+        if not is_random(result) and (result["scores"] > clean["scores"]).any():
             self.problems.append(f"{result['name']}: it counts an image as robust that is wrong without any attack.")
 
     def _stored(self, run: RunFolder, result: Result) -> Iterator[tuple[range, Tensor]]:
@@ -76,7 +76,7 @@ class Rescoring:
 
     def _compare(self, result: Result, chunks: Iterator[tuple[range, Tensor | None]]) -> None:
         bench, wrong, fresh_scores = self.bench, [], []
-        if (result["selection"] is not None) != bench.judge.model.randomized:
+        if is_random(result) != bench.judge.model.randomized:
             self.problems.append(f"{result['name']}: the record and the model disagree on whether the model is random.")
             return
         for rows, stored in chunks:

@@ -19,6 +19,7 @@ from advbench.leaderboard.versions import unmarked
 from advbench.options import require
 from advbench.records import RunFolder
 
+Listing = tuple[Path, Row]
 _AS_PRINTED = 0.0051
 """A spreadsheet may keep two decimals. One image in 10,000 moves a percentage by twice as much."""
 
@@ -42,52 +43,83 @@ class Verification:
 def verify(
     rows: str | Path | Iterable[str | Path] = (), out: str | Path = ".", *, records_only: bool = False, **consent: Any
 ) -> list[Verification]:
-    """Check `rows` (run folders, names, output folders or evidence archives), or else every row under `out`.
+    """Check `rows` (names, run or output folders, boards, evidence archives), or else every row under `out`.
 
     `records_only` stops at comparing boards with records, and needs no model or images. The other keywords say what
     may be loaded: `model`, `weights`, `dataset`, `plugins`, `trust`, `device` and `batch_size`.
     """
     named, allowed = [rows] if isinstance(rows, str | Path) else list(rows), Consent(**consent)
-    boards, families = cache(_board_rows), Families()
-    found: list[Verification] = []
+    families, selection = Families(), _Selection(Path(out).expanduser().resolve())
     with ExitStack() as stack:
-        runs: list[RunFolder] = []
-        for name in named or [Path(out)]:
-            source = stack.enter_context(unpacked(Path(name).expanduser())) if is_archive(name) else name
-            home = Path(source).expanduser().resolve()
-            if not named or (home / "runs").is_dir() or (home / "leaderboards").is_dir():
-                present = RunFolder.all_in(home)
-                runs += [run for run in present if run.name in boards(home) or not run.withdrawal_path.exists()]
-                absent = sorted(set(boards(home)).difference(run.name for run in present))
-                found += [
-                    Verification(run, unchecked="It is on a board, but its folder is not here.") for run in absent
-                ]
-            else:
-                runs += find_runs(source, Path(out))
-        require(bool(runs or found), f"There is no run in {out}. Name a run folder or an archive, or give --out.")
-        for run in _with_relatives(runs, families):
-            homes = dict.fromkeys(filter(None, [out_of(run)]))
-            listed = [each for home in homes for each in boards(home).get(run.name, [])]
-            found.append(_verify(run, listed, families, None if records_only else allowed))
-    return found
+        for name in named:
+            selection.add(stack.enter_context(unpacked(Path(name).expanduser())) if _is_packed(name) else name)
+        if not named:
+            selection.add_folder(selection.out)
+        require(
+            bool(selection.runs or selection.absent),
+            f"There is no run in {out}. Name a run folder or an archive, or give --out.",
+        )
+        # A row's overall worst case rests on every run of its family.
+        runs = dict.fromkeys(relative for run in selection.runs for relative in (run, *families.runs(run)))
+        found = [_verify(run, selection.listings(run), families, None if records_only else allowed) for run in runs]
+    absent = sorted(selection.absent)
+    return found + [Verification(run, unchecked="It is on a board, but its folder is not here.") for run in absent]
 
 
-def _with_relatives(runs: Sequence[RunFolder], families: Families) -> list[RunFolder]:
-    """A row's overall worst case rests on every run of its family."""
-    return list(dict.fromkeys(relative for run in runs for relative in (run, *families.runs(run))))
+def _is_board(name: str | Path) -> bool:
+    return Path(name).suffix.lower() == ".csv"
 
 
-def _board_rows(out: Path) -> dict[str, list[tuple[Path, Row]]]:
-    listed: dict[str, list[tuple[Path, Row]]] = {}
-    for path in board_files(out / "leaderboards"):
+def _is_packed(name: str | Path) -> bool:
+    return is_archive(name) and not _is_board(name)
+
+
+def _by_run(paths: Iterable[Path]) -> dict[str, list[Listing]]:
+    listed: dict[str, list[Listing]] = {}
+    for path in paths:
         for row in read_board(path):
             listed.setdefault(row["run"], []).append((path, row))
     return listed
 
 
-def _verify(
-    run: RunFolder, listed: Sequence[tuple[Path, Row]], families: Families, consent: Consent | None
-) -> Verification:
+class _Selection:
+    """The runs that the user named, the names of those that are only on a board, and the boards to hold them to."""
+
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self.runs: list[RunFolder] = []
+        self.absent: set[str] = set()
+        self._named_boards: dict[RunFolder, list[Listing]] = {}
+        self._boards_in = cache(lambda home: _by_run(board_files(home / "leaderboards")))
+
+    def add(self, name: str | Path) -> None:
+        path = Path(name).expanduser().resolve()
+        if _is_board(name):
+            self._add_board(path)
+        elif (path / "runs").is_dir() or (path / "leaderboards").is_dir():
+            self.add_folder(path)
+        else:
+            self.runs += find_runs(name, self.out)
+
+    def add_folder(self, home: Path) -> None:
+        present, listed = RunFolder.all_in(home), self._boards_in(home)
+        self.runs += [run for run in present if run.name in listed or not run.withdrawal_path.exists()]
+        self.absent |= set(listed).difference(run.name for run in present)
+
+    def _add_board(self, path: Path) -> None:
+        present = {run.name: run for home in (self.out, path.parent.parent) for run in RunFolder.all_in(home)}
+        for name, listings in _by_run([path]).items():
+            if name in present:
+                self.runs.append(present[name])
+                self._named_boards.setdefault(present[name], []).extend(listings)
+            else:
+                self.absent.add(name)
+
+    def listings(self, run: RunFolder) -> list[Listing]:
+        return self._named_boards.get(run) or self._boards_in(out_of(run) or self.out).get(run.name, [])
+
+
+def _verify(run: RunFolder, listed: Sequence[Listing], families: Families, consent: Consent | None) -> Verification:
     found = Verification(run.name, board_rows=len(listed))
     try:
         family = families.findings(run)

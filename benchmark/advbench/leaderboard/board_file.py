@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from advbench.errors import InputError
-from advbench.leaderboard.rows import LEADING, TRAILING, VERSION_COLUMN, Row, attack_columns
+from advbench.leaderboard.rows import LEADING, TRAILING, VERSION_COLUMN, Row, attack_columns, on_one_line
 from advbench.storage import FORMAT_VERSION, check_version, write_bytes
 
 __all__ = ["as_text", "attack_columns", "board_text", "read_board", "write_board"]
@@ -57,8 +57,11 @@ def write_board(path: Path, rows: Sequence[Row]) -> None:
         write_bytes(path, content)
 
 
-def read_board(path: str | Path) -> list[Row]:
-    """The rows of a board. An empty numeric cell is None."""
+def read_board(path: str | Path, *, to_rewrite: bool = False) -> list[Row]:
+    """The rows of a board. An empty numeric cell is None.
+
+    A column of the user's notes is passed over, unless the board is read `to_rewrite` it, which would lose them.
+    """
     path = Path(path)
     header, lines = _table(path)
     # A board of another format may have other columns, so its version is the first thing to look at.
@@ -72,18 +75,29 @@ def read_board(path: str | Path) -> list[Row]:
         raise InputError(f"{path} has the column {', '.join(sorted(repeated))} twice. {_REMEDY}")
     fractions = [header.index(name) for name in ("eps", "worst_low", "worst_high")]
     decimal_comma = any("," in cells[place] for _, cells in lines for place in fractions)
-    order = [*LEADING, *attack_columns([dict.fromkeys(filter(None, header))]), *TRAILING]
+    others = attack_columns([dict.fromkeys(filter(None, header))])
+    notes = [name for name in others if _are_words([cells[header.index(name)] for _, cells in lines])]
+    if notes and to_rewrite:
+        raise InputError(
+            f"{path} is about to be rewritten, which would lose its column {notes[0]}. Move the file away."
+        )
+    order = [*LEADING, *(name for name in others if name not in notes), *TRAILING]
     rows = []
     for line, cells in lines:
         row = {}
         for name, cell in zip(header, cells, strict=True):
             try:
-                row[name] = _value(name, cell, decimal_comma)
+                row[name] = cell if name in notes else _value(name, cell, decimal_comma)
             except ValueError as error:
                 where = f"{path}, line {line}, column {name or 'without a name'}"
                 raise InputError(f"{where}: {cell!r} {error}. {_REMEDY}") from None
         rows.append({name: row[name] for name in order} | {"eps": _unrounded(row["eps"], path)})
     return rows
+
+
+def _are_words(cells: Sequence[str]) -> bool:
+    """Whether a column holds text and no figure. A spreadsheet's errors, such as #VALUE!, were figures."""
+    return any(cells) and not any(re.fullmatch(r"#.*|[-+\d.,% ]+", cell) for cell in cells)
 
 
 def _unrounded(eps: float, path: Path) -> float:
@@ -107,7 +121,7 @@ def _table(path: Path) -> tuple[list[str], list[tuple[int, list[str]]]]:
     for delimiter in ",;\t":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+            lines = [(reader.line_num, list(map(on_one_line, cells))) for cells in reader]
         except csv.Error:
             continue
         for place, (_, cells) in enumerate(lines):

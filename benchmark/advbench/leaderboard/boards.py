@@ -38,7 +38,7 @@ def _stored(out: Path, overall: str) -> dict[str, list[Row]]:
     """The boards of one data set and threat. A copy that the user keeps under another name is not among them."""
     paths = board_files(out / "leaderboards", overall)
     named = (path for path in paths if path.stem == overall or path.stem.startswith(f"{overall}_"))
-    boards = {path.stem: read_board(path) for path in named}
+    boards = {path.stem: read_board(path, to_rewrite=True) for path in named}
     return {name: rows for name, rows in boards.items() if any(board_of(row) == name for row in rows)}
 
 

@@ -7,6 +7,7 @@ _MEANINGS = {
     "nan-logits": "The model gave NaN for some images, which count as wrong.",
     "saturated-outputs": "The model's outputs are probabilities or very large, so attacks worked on recovered logits.",
     "catastrophic-overfitting": "During training, robustness to a one-step attack rose as robustness to PGD collapsed.",
+    "extra-data": "Training mixed in images from outside the data set's training split.",
     "custom-attack-options": "Every white-box search that this model met ran with options other than the defaults.",
     "disputed": "Somebody brought adversarial images that beat the attacks on record. Worst includes them.",
     "other-version": "This row met another version of {} than the newest on this board.",

@@ -58,6 +58,11 @@ def file_name_of(run: str) -> str:
     return f"{slug(run)}-{hashlib.sha256(run.encode(errors='replace')).hexdigest()[:8]}"
 
 
+def on_one_line(text: str) -> str:
+    """Spreadsheets pad cells and swap one kind of space for another, so a board holds only single plain ones."""
+    return " ".join(text.split())
+
+
 def percent(fraction: Any) -> float:
     return round(100 * float(fraction), 4)
 
@@ -65,11 +70,11 @@ def percent(fraction: Any) -> float:
 def chosen_results(results: Sequence[Result]) -> np.ndarray:
     """For each image, the place of the result that did best on it. Every result already covers the clean image."""
     scores = [result["scores"] for result in results]
-    return worst_choice(scores, [result["scores"] if _certain(result) else result["selection"] for result in results])
+    return worst_choice(scores, [result["selection" if is_random(result) else "scores"] for result in results])
 
 
-def _certain(result: Result) -> bool:
-    return result["selection"] is None
+def is_random(result: Result) -> bool:
+    return result["selection"] is not None
 
 
 def worst_scores(results: Sequence[Result]) -> np.ndarray:
@@ -128,7 +133,7 @@ def checked_record(run: RunFolder) -> dict[str, Any]:
 
 
 def _per_image(result: Result, count: int, where: Any) -> dict[str, np.ndarray]:
-    names = ("scores", "predictions", *(() if _certain(result) else ("selection",)))
+    names = ("scores", "predictions", *(["selection"] if is_random(result) else []))
     try:
         arrays = {name: np.array(result[name], dtype=int if name == "predictions" else float) for name in names}
     except (TypeError, ValueError, OverflowError):
@@ -165,7 +170,8 @@ def _row(own: Findings, suite: str, columns: Mapping[str, Sequence[Result]], opt
     versions = {f"{result['attack']}={result['version']}" for result in results}
     low, high = interval(worst)
     row = {name: record.get(name) for name in LEADING}
-    row |= {"options": " ".join([record["options"], *map(str, options)]).strip(), "eps": float(record["eps"])}
+    row |= {name: on_one_line(value) for name, value in row.items() if isinstance(value, str)}
+    row |= {"options": on_one_line(" ".join([record["options"], *map(str, options)])), "eps": float(record["eps"])}
     row |= {"clean": percent(own.clean["scores"].mean())}
     row |= {name: percent(worst_scores(group).mean()) if group else None for name, group in columns.items()}
     return row | {

@@ -20,8 +20,8 @@ from advbench.cli.options import json_option, out_option
 def command(as_json: bool, **options: Any) -> None:
     """Score rows' stored images again, and fail on any mismatch.
 
-    A ROW is a defense's name, a board's `run`, a run folder or an evidence archive. The default is every row.
-    Exits with 1 on a mismatch, and otherwise with 2 if a row could not be checked.
+    A ROW is a defense's name, a board's `run`, a run folder, an evidence archive or a whole board. The default is every
+    row. Exits with 1 on a mismatch, and otherwise with 2 if a row could not be checked.
     """
     from advbench.evidence.verification import verify
 

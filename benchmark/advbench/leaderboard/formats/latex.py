@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from advbench.leaderboard.rows import on_one_line
 from advbench.leaderboard.standings import Board, Entry, Table
 
 ROWS_ON_A_PAGE = 25
@@ -38,7 +39,7 @@ def escaped(text: str) -> str:
             sign if re.match("[ -~À-ÏÑ-Ýß-ïñ-ýÿčćěłńřśšźżž]", sign) else f"[U+{ord(sign):04X}]"
         )
 
-    signs = unicodedata.normalize("NFC", " ".join(text.split()))
+    signs = unicodedata.normalize("NFC", on_one_line(text))
     return "".join(
         spelled(sign) + "{}" * (sign == after == "-") for sign, after in zip(signs, f"{signs[1:]} ", strict=False)
     )
@@ -92,7 +93,12 @@ def document_latex(title: str, boards: Sequence[Board]) -> str:
     preamble = [
         r"\documentclass{article}",
         r"\usepackage[landscape,margin=15mm]{geometry}",
-        r"\usepackage{booktabs,longtable}",
+        r"\usepackage{booktabs,graphicx,longtable}",
+        "% A table that is wider than the page is scaled down to fit.",
+        r"\newsavebox{\board}",
+        r"\AddToHook{env/tabular/before}{\begin{lrbox}{\board}}",
+        r"\AddToHook{env/tabular/after}{\end{lrbox}%",
+        r"  \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{\usebox{\board}}}",
         r"\setlength{\belowcaptionskip}{6pt}",
         r"\setlength{\LTcapwidth}{\textwidth}",
         r"\begin{document}",

@@ -4,6 +4,7 @@ import html
 import re
 from collections.abc import Sequence
 
+from advbench.leaderboard.rows import on_one_line
 from advbench.leaderboard.standings import Board, Entry, Table
 
 # An underscore between letters is never emphasis, and leaving it alone keeps `pgd_at` readable in the source.
@@ -11,7 +12,7 @@ _MARKUP = re.compile(r"[\\`*\[\]|~$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)
 
 
 def escaped(text: str) -> str:
-    return html.escape(_MARKUP.sub(r"\\\g<0>", " ".join(text.split())), quote=False)
+    return html.escape(_MARKUP.sub(r"\\\g<0>", on_one_line(text)), quote=False)
 
 
 def _line(cells: Sequence[str]) -> str:

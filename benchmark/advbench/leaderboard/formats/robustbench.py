@@ -17,13 +17,12 @@ def _entry(row: Row) -> dict[str, Any]:
     notes = [f"Worst case over {', '.join(sorted(attacks_met(row)))} on {row['n']} test images, seed {row['seed']}."]
     notes += ["The standard AutoAttack was not run; autoattack_acc holds that worst case."] * (reference is None)
     notes += [f"Flags: {row['flags']}."] * bool(row["flags"])
-    recipe = row["recipe"].split()
     return {
         "link": "",
         "name": " ".join(filter(None, [row["defense"], row["options"]])),
         "authors": "",
         # Nothing is known about the training of a model that was brought.
-        "additional_data": any(word.startswith("extra=") for word in recipe) if recipe else None,
+        "additional_data": "extra-data" in row["flags"].split() if row["recipe"] else None,
         "number_forward_passes": 1,
         "dataset": row["dataset"],
         "venue": "",

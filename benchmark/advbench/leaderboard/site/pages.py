@@ -162,4 +162,4 @@ class Site:
 
 
 def _curve_key(row: Row) -> tuple[str, ...]:
-    return row["model_key"], row["images"], row["norm"]
+    return row["model_key"], row["images"], row["norm"], row["suite"]
