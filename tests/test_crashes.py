@@ -97,8 +97,12 @@ def limit_file_size(size):
 
 
 def test_a_full_disk_leaves_the_old_board_whole():
-    tiny_rows("--defense", "noisy", "--seed", "0,1,2,3,4")
+    tiny_rows("--defense", "noisy", "--seed", "1,2,3,4")
     before = {path: path.read_bytes() for path in Path("leaderboards").glob("*.csv")}
+    # The next row is on record but not yet on the boards, so that they are all that is left to write.
+    tiny_rows("--defense", "noisy")
+    for path, content in before.items():
+        path.write_bytes(content)
     # Room for the log and a suite's record, but not for a board.
     no_room = partial(limit_file_size, min(map(len, before.values())) - 50)
     assert finish(start("run", *NUDGED, "--defense", "noisy", log="log", before=no_room)) == 1
@@ -123,16 +127,17 @@ FAULTY = """
 
 
 @pytest.mark.parametrize(
-    ("method", "body", "message"),
+    ("method", "body", "status", "message"),
     [
-        ("loss", "return 1 / 0", "ZeroDivisionError"),
-        ("wrap", "return 1 / 0", "ZeroDivisionError"),
-        ("loss", "return model(batch[0].images).sum() * float('nan')", "NaN"),
+        ("loss", "return 1 / 0", 1, "ZeroDivisionError"),
+        ("wrap", "return 1 / 0", 1, "ZeroDivisionError"),
+        ("wrap", "return model.head", 2, "shape"),
+        ("loss", "return model(batch[0].images).sum() * float('nan')", 1, "NaN"),
     ],
 )
-def test_one_failing_defense_stops_no_other(method, body, message):
+def test_one_failing_defense_stops_no_other(method, body, status, message):
     plugin = write("faulty.py", FAULTY.format(method=method, body=body))
     result = tiny_run("--plugin", plugin, "--defense", "faulty,noisy")
-    assert result.exit_code == 1
+    assert result.exit_code == status
     assert re.search(f"Error: faulty failed: .*{message}", result.stderr)
     assert [row["defense"] for row in boards()["blobs_linf_0.06.csv"]] == ["noisy"]

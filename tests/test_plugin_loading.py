@@ -5,9 +5,10 @@ import shlex
 from pathlib import Path
 
 import pytest
+from torch import nn
 
 import advbench
-from advbench.identity import code_digest
+from advbench.identity import code_digest, model_digest
 from advbench.records import RunFolder
 from support import cli, run_rows
 from tiny_runs import TINY, boards, edit, tiny_rows, tiny_run, write
@@ -215,3 +216,27 @@ def test_two_folders_may_each_have_a_helper_of_one_name():
     assert [module.LEVELS for module in modules] == [64, 32, 64]
     first, second, third = (code_digest(module.Steps) for module in modules)
     assert first == third != second
+
+
+@pytest.mark.parametrize(
+    "forward",
+    ["layer", "lambda images: layer(images)", "layer.forward", "Namespace(layer=layer)", "None"],
+    ids=["list", "closure", "method", "settings", "global"],
+)
+def test_weights_that_a_model_does_not_register_still_count(forward):
+    hiding = f"""
+        from argparse import Namespace
+        from torch import nn
+
+        SHARED = nn.Linear(2, 2)
+
+        class Hiding(nn.Module):
+            def __init__(self, layer):
+                super().__init__()
+                self.hidden = [self, {forward}]
+    """
+    module, layer = advbench.import_file(Path(write("hiding.py", hiding))), nn.Linear(2, 2)
+    before = model_digest(module.Hiding(layer))
+    assert model_digest(module.Hiding(layer)) == before
+    (module.SHARED if forward == "None" else layer).bias.data += 1
+    assert model_digest(module.Hiding(layer)) != before

@@ -85,13 +85,13 @@ def _defining_files(thing: Any) -> Iterator[Path]:
     else:
         owners = list(inspect.getmro(thing if inspect.isclass(thing) else type(thing)))
     for owner in owners:
-        names = _namespace_of(owner)
+        names = namespace_of(owner)
         file, package = names.get("__file__"), names.get("__name__", "").partition(".")[0]
         if file and package != "torch" and not (package in sys.stdlib_module_names and _is_installed(file)):
             yield Path(file).resolve()
 
 
-def _namespace_of(owner: Any) -> dict[str, Any]:
+def namespace_of(owner: Any) -> dict[str, Any]:
     """The globals of the module that defines `owner`. Two users' folders may each have a module of the same name."""
     if inspect.isfunction(owner):
         return getattr(inspect.unwrap(owner), "__globals__", owner.__globals__)
@@ -109,7 +109,7 @@ def _held_files(module: ModuleType | None) -> Iterator[Path]:
         if inspect.ismodule(value) and module and value.__name__.startswith(f"{module.__name__}."):
             continue
         if inspect.ismodule(value) or inspect.isfunction(value) or inspect.isclass(value):
-            file = _namespace_of(value).get("__file__")
+            file = namespace_of(value).get("__file__")
             if isinstance(file, str) and (path := _editable_file(file)) in _modules and path:
                 yield path
 
@@ -130,7 +130,7 @@ def parsed(text: bytes) -> tuple[str, list[tuple[int, str]]]:
         # A file that is imported only on a branch not taken need not be valid.
         return repr(text), []
     imports: list[tuple[int, str]] = []
-    for node in ast.walk(tree):
+    for node in _statements(tree):
         if isinstance(node, ast.Import):
             imports += [(0, alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -138,6 +138,14 @@ def parsed(text: bytes) -> tuple[str, list[tuple[int, str]]]:
         elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
             node.body = [line for line in node.body if not _is_prose(line)]
     return ast.unparse(tree), imports
+
+
+def _statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Like `ast.walk`, but it skips expressions, which are most of a large library's nodes."""
+    yield node
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.stmt | ast.ExceptHandler | ast.match_case):
+            yield from _statements(child)
 
 
 def _is_prose(line: ast.stmt) -> bool:

@@ -5,12 +5,11 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from advbench.errors import InputError
+from advbench.errors import InputError, PluginError
 from advbench.evaluation.attack import Search
 from advbench.evaluation.bench import Bench
 from advbench.leaderboard.boards import check_boards
 from advbench.options import require
-from advbench.records import RunFolder
 from advbench.runs.experiment import Experiment
 from advbench.runs.model_cache import CachedTraining
 from advbench.runs.subject import repeatably
@@ -35,12 +34,9 @@ def check_writable(folder: Path, remedy: str = "Choose another --out.") -> None:
 
 
 def check_output(experiment: Experiment) -> None:
-    """The boards will be derived from every record in the folder, so each must be readable."""
     out = Path(experiment.request.out).expanduser()
     for folder in (out, out / "runs", out / "leaderboards"):
         check_writable(folder)
-    for run in RunFolder.all_in(out):
-        _ = run.record
     check_boards(out, experiment.dataset.name, experiment.threats)
 
 
@@ -48,18 +44,28 @@ def check_for_training(experiment: Experiment) -> None:
     name = experiment.request.defense
     require(not experiment.wrapper, f"{name} only wraps a model, so there is nothing to train.")
     _check_settings(experiment, {name})
-    experiment.check()
-    _check_cache(experiment.training)
+    _check_model(experiment)
 
 
 def check_for_attack(experiment: Experiment) -> None:
     request, searches = experiment.request, experiment.searches
     _check_settings(experiment, {request.defense, *(search.attack.name for search in searches.values())})
-    bench = experiment.check()
-    if not request.model:
-        _check_cache(experiment.training)
+    bench = _check_model(experiment)
     applies = [_applies(experiment, bench, search) for search in searches.values()]
     require(any(applies), f"None of {', '.join(searches)} applies to {experiment.title}. Choose other attacks.")
+
+
+def _check_model(experiment: Experiment) -> Bench:
+    if experiment.request.model:
+        return experiment.check()
+    experiment.training.check()
+    _check_cache(experiment.training)
+    _ = experiment.test_set
+    try:
+        return experiment.check()
+    except InputError as error:
+        # The options and the data are sound, so what is left to fail is this defense's own model.
+        raise PluginError(str(error)) from error
 
 
 def _check_settings(experiment: Experiment, in_use: set[str]) -> None:

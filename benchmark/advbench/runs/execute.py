@@ -81,7 +81,9 @@ def _carry_out(
                 if isinstance(error, InputError) and not isinstance(error, PluginError):
                     raise
                 _fail(experiment, error, done)
-        check_destination(experiments[0])
+        sound = [experiment for experiment, done in parts.items() if not done.failures]
+        if sound:
+            check_destination(sound[0])
 
         def attempt(experiment: Experiment) -> None:
             try:
@@ -89,7 +91,7 @@ def _carry_out(
             except Exception as error:
                 _fail(experiment, error, parts[experiment])
 
-        executor.each(attempt, [experiment for experiment, done in parts.items() if not done.failures])
+        executor.each(attempt, sound)
     return _joined(list(parts.values()))
 
 

@@ -206,9 +206,3 @@ class Experiment:
         with repeatably():
             network = training.defense.wrap(training.build_network())
         return self.bench(self.wrapped(network), speedups=())
-
-
-def plan(request: Request) -> list[Experiment]:
-    from advbench.runs.planning import plan
-
-    return plan(request)

@@ -12,7 +12,7 @@ from advbench.runs.workspace import Workspace
 
 
 def plan(request: Request, *, remote_gpus: bool = False) -> list[Experiment]:
-    _refuse_contradictions(request)
+    _refuse_nonsense(request)
     workspace = Workspace(request, remote_gpus=remote_gpus)
     defenses, seeds = _defenses(request, workspace.registry), _seeds(request)
     narrowed = [
@@ -24,11 +24,12 @@ def plan(request: Request, *, remote_gpus: bool = False) -> list[Experiment]:
     return [Experiment(single, workspace) for single in narrowed]
 
 
-def _refuse_contradictions(request: Request) -> None:
+def _refuse_nonsense(request: Request) -> None:
     require(bool(split_list(request.defense) or request.model), "Name something to evaluate: --defense or --model.")
     require(bool(request.model or not request.weights), "--weights needs a --model to load them into.")
     require(not (request.suite and request.attack), "Give either --suite or --attack, not both.")
     require(bool(split_list(request.attack) or not request.attack), "--attack names no attack.")
+    require(request.batch_size is None or request.batch_size >= 1, "--batch-size must be at least 1.")
     for flag in ("arch", "recipe", "epochs", "train-eps"):
         given = getattr(request, flag.replace("-", "_")) not in ("", None)
         require(not (request.model and given), f"A --model is already trained. Leave out --{flag}.")
