@@ -141,14 +141,16 @@ def _verify(run: RunFolder, listed: Sequence[Listing], families: Families, conse
     return found
 
 
+def _same(column: str, shown: Any, true: Any) -> bool:
+    if isinstance(shown, float) and isinstance(true, int | float):
+        return math.isclose(shown, true, abs_tol=0 if column == "eps" else _AS_PRINTED)
+    return shown == true
+
+
 def _board_faults(row: Row, derived: Sequence[Row]) -> list[str]:
     def faults(truth: Row) -> Iterator[str]:
         for name in dict.fromkeys([*truth, *attacks_met(row)]):
-            shown, true = row.get(name), truth.get(name)
-            numbers = isinstance(shown, float) and isinstance(true, int | float)
-            if not (
-                math.isclose(shown, true, abs_tol=0 if name == "eps" else _AS_PRINTED) if numbers else shown == true
-            ):
+            if not _same(name, shown := row.get(name), true := truth.get(name)):
                 yield f"{name} is {shown!r}, but the records give {true!r}."
 
     candidates = [list(faults(truth)) for truth in derived if truth["suite"] == row["suite"]]

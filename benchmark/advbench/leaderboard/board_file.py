@@ -84,7 +84,7 @@ def read_board(path: str | Path, *, to_rewrite: bool = False) -> list[Row]:
     order = [*LEADING, *(name for name in others if name not in notes), *TRAILING]
     rows = []
     for line, cells in lines:
-        row = {}
+        row: Row = {}
         for name, cell in zip(header, cells, strict=True):
             try:
                 row[name] = cell if name in notes else _value(name, cell, decimal_comma)

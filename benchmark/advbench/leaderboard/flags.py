@@ -3,6 +3,8 @@
 _MEANINGS = {
     "randomized": "The model is random. Accuracies are expected values over draws that no attack saw.",
     "masked-gradients": "Gradients misled the search, so the model was also attacked without them.",
+    "escalated": "The fast search had reason to doubt its usual effort on this model, and went on to search harder.",
+    "finite-differences": "Gradients estimated from the model's outputs broke images that its own gradients did not.",
     "nan-gradients": "Some gradients were not finite, so the model was also attacked without them.",
     "nan-logits": "The model gave NaN for some images, which count as wrong.",
     "saturated-outputs": "The model's outputs are probabilities or very large, so attacks worked on recovered logits.",

@@ -10,7 +10,7 @@ from advbench.leaderboard.rows import Findings, Row, family_of, family_rows
 from advbench.records import RunFolder
 from advbench.storage import write_bytes
 
-DERIVATION_VERSION = 1
+DERIVATION_VERSION = 2
 """Raise it whenever the same records would give other rows."""
 
 

@@ -176,8 +176,8 @@ def _row(own: Findings, suite: str, columns: Mapping[str, Sequence[Result]], opt
     row |= {name: percent(worst_scores(group).mean()) if group else None for name, group in columns.items()}
     return row | {
         "worst": percent(worst.mean()),
-        "worst_low": round(percent(low), 2),
-        "worst_high": round(percent(high), 2),
+        "worst_low": percent(low),
+        "worst_high": percent(high),
         "flags": " ".join(sorted(map(str, flags))),
         "passes": round(sum(result["passes"] for result in spent) / record["n"], 1),
         "train_seconds": record["train_seconds"] and round(record["train_seconds"], 1),

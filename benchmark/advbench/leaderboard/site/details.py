@@ -16,7 +16,7 @@ from advbench.records import CLEAN, RunFolder
 
 class ClassScore(NamedTuple):
     name: str
-    count: int
+    images: int
     clean: float
     worst: float
 
