@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advbench.sources import files_behind, namespace_of, parsed, text_of
+from advbench.sources import code_of, files_behind, namespace_of
 
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
@@ -37,7 +37,7 @@ def tensor_digest(tensors: Mapping[str, Any]) -> str:
 
 def code_digest(*things: Any) -> str:
     """A digest of the code behind these classes, functions or modules. Comments, docstrings and layout do not count."""
-    texts = sorted(parsed(text_of(path))[0] for path in files_behind(*things))
+    texts = sorted(map(code_of, files_behind(*things)))
     return digest(texts, sorted(digest(values) for thing in things if (values := _bound_values(thing))))
 
 

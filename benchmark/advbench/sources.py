@@ -5,6 +5,7 @@ results under the new code's key.
 """
 
 import ast
+import hashlib
 import inspect
 import sys
 import sysconfig
@@ -17,6 +18,7 @@ from typing import Any
 
 _HARNESS = Path(__file__).resolve().parent
 _STANDARD_LIBRARY = str(Path(sysconfig.get_path("stdlib")))
+_MOST_BYTES_TO_PARSE = 1_000_000
 
 _texts: dict[Path, bytes] = {}
 _modules: dict[Path, ModuleType] = {}
@@ -70,9 +72,23 @@ def files_behind(*things: Any) -> set[Path]:
         path, root = step = pending.pop()
         if step not in seen and path.suffix == ".py" and not path.is_relative_to(_HARNESS):
             seen.add(step)
-            reached = [*_imported_files(parsed(text_of(path))[1], path), *_held_files(modules.get(path))]
+            if _large_library(root):
+                continue
+            reached = [*_imported_files(_parsed(text_of(path))[1], path), *_held_files(modules.get(path))]
             pending += [(found, root) for found in reached if found.is_relative_to(root) or not _is_installed(found)]
     return {path for path, _ in seen}
+
+
+def code_of(path: Path) -> str:
+    """What counts in a file. A file of a large library, such as timm, stands for every byte of that library."""
+    return _large_library(_package_root(path)) or _parsed(text_of(path))[0]
+
+
+@cache
+def _large_library(root: Path) -> str:
+    """The digest of an installed package that would take seconds to parse, or nothing for any other."""
+    texts = [path.read_bytes() for path in sorted(root.rglob("*.py"))] if _is_installed(root) else []
+    return hashlib.sha256(b"".join(texts)).hexdigest() if sum(map(len, texts)) > _MOST_BYTES_TO_PARSE else ""
 
 
 def _defining_files(thing: Any) -> Iterator[Path]:
@@ -122,7 +138,7 @@ def _package_root(path: Path) -> Path:
 
 
 @cache
-def parsed(text: bytes) -> tuple[str, list[tuple[int, str]]]:
+def _parsed(text: bytes) -> tuple[str, list[tuple[int, str]]]:
     """The code less comments, docstrings and layout, and each name that it may import, with its leading dots' count."""
     try:
         tree = ast.parse(text)

@@ -60,7 +60,9 @@ def _check_model(experiment: Experiment) -> Bench:
         return experiment.check()
     experiment.training.check()
     _check_cache(experiment.training)
-    _ = experiment.test_set
+    test_set = experiment.test_set
+    if not is_trained(experiment.training.folder):
+        test_set.check_readable()
     try:
         return experiment.check()
     except InputError as error:

@@ -50,7 +50,8 @@ class Recording:
         return self.experiment.bench()
 
     def _result_name(self, search: Search) -> str:
-        return name_result(self.experiment, self.key, search, self.smaller and self.smaller.result_name(search))
+        started_from = self.smaller.result_name(search) if self.smaller else None
+        return name_result(self.experiment, self.key, search, started_from)
 
     def _surrogate_target(self, search: Search) -> Target | None:
         surrogate = self.experiment.surrogate(search)

@@ -19,7 +19,9 @@ def supersede_others(run: RunFolder) -> None:
             run.withdrawal_path.unlink()
         for path in runs.glob(f"{glob.escape(slug(run.record['defense']))}-*/run.json"):
             other = RunFolder(path.parent)
-            if other != run and _name_of(other) == _name_of(run) and not other.withdrawal_path.exists():
+            # A run that was merged in is somebody else's, and no older version of this one.
+            untouchable = other == run or other.withdrawal_path.exists() or (other.path / "merged.json").exists()
+            if not untouchable and _name_of(other) == _name_of(run):
                 write_record(other.withdrawal_path, {"reason": SUPERSEDED, "by": run.name, "created": now()})
 
 
