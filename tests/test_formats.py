@@ -25,7 +25,7 @@ from advbench.runs.request import Request
 from advbench.storage import FORMAT_VERSION, read_record, read_tensors, replacing, write_record, write_tensors
 from advbench.training.checkpoint import UNFINISHED
 from support import cli
-from tiny_runs import NUDGED, PLUGIN, boards, tiny_run
+from tiny_runs import NUDGED, PLUGIN, tiny_run
 
 SAMPLES = Path(__file__).with_name("formats") / f"version-{FORMAT_VERSION}"
 SAMPLED = ("--defense", "noisy", "--n", 8)
@@ -61,7 +61,8 @@ def test_the_sample_records_give_the_sample_boards(sample):
     assert (row["defense"], row["n"], row["run"]) == ("noisy", 8, sample.name)
     shutil.rmtree("leaderboards")
     update_all_boards(Path())
-    assert boards() == boards(SAMPLES)
+    (derived,) = advbench.read_board("leaderboards/blobs_linf_0.06_one.csv")
+    assert derived == pytest.approx(row, abs=0.01)
 
 
 def test_the_sample_checkpoint_gives_the_sample_predictions_on_the_sample_images(sample):

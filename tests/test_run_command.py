@@ -17,6 +17,7 @@ from tiny_runs import NUDGED, PLUGIN, TINY, boards, tiny_rows, tiny_run, verdict
 
 FIELDS = "defense options arch parameters recipe dataset norm eps seed n clean worst worst_low worst_high flags passes"
 LINEAR = """
+    import torch
     from torch import nn
     from support import linear_problem
 
@@ -55,6 +56,18 @@ LINEAR = """
 
     def two_classes():
         return After(after=lambda logits: logits[:, :2])
+
+    def rounded():
+        return After(before=lambda images: (images * 31).round() / 31)
+
+    def noisy():
+        return After(before=lambda images: images + 0.002 * torch.randn_like(images))
+
+    def nan_logits():
+        return After(before=lambda images: torch.where(images[:, :1, :1, :1] > 0.5, torch.nan, images))
+
+    def nan_gradients():
+        return After(before=lambda images: images + (images - images).abs().sqrt())
 
     def talkative():
         import os
@@ -229,6 +242,24 @@ def test_standard_output_holds_only_json(linear, capfd):
 def test_awkward_models_get_the_exact_answer(linear, model):
     (row,) = run_rows(*linear[0], "--model", f"linear.py:{model}", "--eps", "2/255")
     assert 0 < row["worst"] < row["clean"] and row["worst"] == linear[1](2 / 255)
+
+
+@pytest.mark.parametrize(
+    ("model", "flag"),
+    [
+        ("rounded", "masked-gradients"),
+        ("noisy", "randomized"),
+        ("nan_logits", "nan-logits"),
+        ("nan_gradients", "nan-gradients"),
+    ],
+)
+def test_misleading_models_are_flagged_and_not_reported_as_robust(linear, model, flag):
+    assert linear[1](0.1) == 0
+    (row,) = run_rows(*linear[0], "--model", f"linear.py:{model}", "--eps", 0.1, "--n", 8)
+    assert flag in row["flags"].split() and row["worst"] == 0 < row["clean"]
+    if model == "nan_logits":
+        finite = linear_problem(32)[1][:8, 0, 0, 0] <= 0.5
+        assert row["clean"] == 100 * finite.double().mean() < 100
 
 
 def test_batch_sizes_agree_and_saved_images_rescore_to_the_row(linear):
