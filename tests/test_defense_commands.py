@@ -1,5 +1,6 @@
 """Defenses as a user meets them: on the command line, and on the board."""
 
+import ast
 import csv
 import json
 from pathlib import Path
@@ -97,3 +98,12 @@ def test_wrappers_apply_to_a_trained_model():
     rows = run_rows("--model", folder, "--defense", "bit_depth,input_noise", *CHEAP, *data[:4])
     assert [row["defense"] for row in rows] == ["normal+bit_depth", "normal+input_noise"]
     assert ["randomized" in row["flags"] for row in rows] == [False, True]
+
+
+def test_the_harness_has_no_branch_for_a_defense():
+    files = Path(advbench.__file__).parent.rglob("*.py")
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
+    tests = [part for node in nodes if isinstance(node, ast.Compare | ast.MatchValue) for part in ast.walk(node)]
+    words = {part.value for part in tests if isinstance(part, ast.Constant)}
+    assert "cuda" in words
+    assert not words & {kind.name for kind in registry().all("defenses")}

@@ -39,11 +39,11 @@ def joining_ranks(device_name: str) -> Iterator[str]:
         return
     if ":" in device_name:
         raise InputError(f"Under torchrun each process takes its own device. Leave out --device {device_name}.")
-    device = torch.device("cuda") if not device_name and torch.cuda.is_available() else pick_device(device_name)
-    if device.type == "cuda":
-        device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    on_gpu = device_name == "cuda" or (not device_name and torch.cuda.is_available())
+    device = pick_device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else device_name)
+    if on_gpu:
         torch.cuda.set_device(device)
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    distributed.init_process_group("nccl" if on_gpu else "gloo", timeout=PATIENCE)
     console.quiet = not is_first_rank()
     yield str(device)
     distributed.destroy_process_group()

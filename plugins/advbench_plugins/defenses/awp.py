@@ -25,7 +25,7 @@ class PerturbingWeights(MultiStep):
         if batch.progress < self.start:
             return super().step(model, batch, update)
         adversarial = self.attack(model, batch)
-        weights = [weight for weight in model.parameters() if weight.ndim > 1 and weight.requires_grad]
+        weights: list[Tensor] = [weight for weight in model.parameters() if weight.ndim > 1 and weight.requires_grad]
         changes = self.weight_changes(model, batch, adversarial, weights)
         with torch.no_grad():
             torch._foreach_add_(weights, changes)

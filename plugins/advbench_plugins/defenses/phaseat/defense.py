@@ -38,6 +38,7 @@ class PhaseAT(Defense):
 
     def wrap(self, network: Network) -> PhaseShifted:
         model = PhaseShifted(network, self.heads, self.frequencies, self.scale)
+        # The gap is training state, and a trained model has no place for one.
         model.register_load_state_dict_pre_hook(lambda _model, weights, prefix, *_: weights.pop(f"{prefix}gap", None))
         return model
 
