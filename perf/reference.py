@@ -25,6 +25,9 @@ class Measurement:
     def accuracy(self):
         return 100 * sum(self.robust) / len(self.robust)
 
+    def __str__(self):
+        return f"{self.accuracy:.1f}% / {self.passes:,.0f} / {self.seconds:.3g} s"
+
 
 @contextmanager
 def counting_passes(model):
@@ -57,6 +60,14 @@ def measure(attack, model, images, labels):
     with torch.no_grad():
         robust = (model(adversarial).argmax(1) == labels) & (model(images).argmax(1) == labels)
     return Measurement(robust.tolist(), total[0] / len(images), seconds)
+
+
+def measure_ours(evaluate):
+    """Time a call of advbench.evaluate, from loading the plugins to the report. Returns its flags too."""
+    start = time.perf_counter()
+    report = evaluate()
+    seconds = time.perf_counter() - start
+    return Measurement((report.scores > 0.5).tolist(), report.passes, seconds), report.flags
 
 
 def autoattack(model, images, labels, norm, eps, attacks=None, *, fresh=False):

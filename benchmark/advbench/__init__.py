@@ -18,13 +18,14 @@ if TYPE_CHECKING:
     from advbench.api import *  # noqa: F403
     from advbench.data import *  # noqa: F403
     from advbench.evaluation import *  # noqa: F403
+    from advbench.evidence import *  # noqa: F403
     from advbench.leaderboard import *  # noqa: F403
     from advbench.runs import *  # noqa: F403
     from advbench.training import *  # noqa: F403
 
 hookimpl = pluggy.HookimplMarker("advbench")
 
-_PUBLIC_MODULES = ("data", "evaluation", "training", "api", "runs", "analysis", "leaderboard")
+_PUBLIC_MODULES = ("data", "evaluation", "training", "api", "runs", "analysis", "leaderboard", "evidence")
 
 if not TYPE_CHECKING:
 

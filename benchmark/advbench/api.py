@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advbench.data.image_set import ArrayImages
+from advbench.data.image_set import ArrayImages, ImageSet
 from advbench.evaluation.attack import Attack, Search
 from advbench.evaluation.bench import Bench, Outcome, chunks_of, continued, sweep
 from advbench.evaluation.judge import NO_PREDICTION, Verdicts
@@ -84,22 +84,26 @@ def evaluate(
             views=registry.all("views"),
             stand_ins=stand_ins,
         )
-        helper = None if surrogate is None else bench.surrogate(surrogate)
-        usable = {search for search in searches.values() if search.attack.applies(bench.target_of(search, helper))}
-        require(bool(usable), f"None of {', '.join(searches)} applies to this model, so there is nothing to report.")
-        clean = _Tally(test_set, keep_images=False)
-        for rows in chunks_of(test_set, 1000):
-            clean.store(rows, bench.clean(rows))
-        ordered = [search for search in dict.fromkeys(searches.values()) if search in usable]
-        tallies = {search: _attack(bench, search, threat, helper, test_set) for search in ordered}
-        return _report(clean, list(tallies.values()), {name: tallies.get(search) for name, search in searches.items()})
+        return report_on(bench, searches, threat, None if surrogate is None else bench.surrogate(surrogate))
+
+
+def report_on(bench: Bench, searches: Mapping[str, Search], threat: Threat, surrogate: Target | None = None) -> Report:
+    """Run each column's search on a model that is already on the bench."""
+    distinct = dict.fromkeys(searches.values())
+    usable = [search for search in distinct if search.attack.applies(bench.target_of(search, surrogate))]
+    require(bool(usable), f"None of {', '.join(searches)} applies to this model, so there is nothing to report.")
+    clean = _Tally(bench.test_set, keep_images=False)
+    for rows in chunks_of(bench.test_set, 1000):
+        clean.store(rows, bench.clean(rows))
+    tallies = {search: _attack(bench, search, threat, surrogate) for search in usable}
+    return _report(clean, list(tallies.values()), {name: tallies.get(search) for name, search in searches.items()})
 
 
 class _Tally:
     """One attack's verdicts on all the images, filled in a chunk at a time on the inputs' device."""
 
-    def __init__(self, test_set: ArrayImages, *, keep_images: bool = True) -> None:
-        count, device = len(test_set), test_set.images.device
+    def __init__(self, test_set: ImageSet, *, keep_images: bool = True) -> None:
+        count, device = len(test_set), test_set.labels.device
         images = torch.empty(count, *(test_set.shape if keep_images else ()), device=device)
         numbers = (torch.empty(count, dtype=kind, device=device) for kind in (torch.float64, torch.float64, torch.long))
         self.verdicts, self.keep_images = Verdicts(images, *numbers), keep_images
@@ -118,7 +122,8 @@ class _Tally:
         return float(self.verdicts.scores.mean())
 
 
-def _attack(bench: Bench, search: Search, threat: Threat, surrogate: Target | None, test_set: ArrayImages) -> _Tally:
+def _attack(bench: Bench, search: Search, threat: Threat, surrogate: Target | None) -> _Tally:
+    test_set = bench.test_set
     tally = _Tally(test_set)
 
     def solve(chunks: Sequence[range], flags: frozenset[str]) -> list[frozenset[str]]:

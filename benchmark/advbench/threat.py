@@ -1,6 +1,7 @@
 """Threat models: a norm ball around each image, cut to [0, 1]."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -94,6 +95,12 @@ class _Box:
     def project_(self, points: Tensor) -> Tensor:
         return points.clamp_(self.lower, self.upper)
 
+    def linear_gain(self, points: Tensor) -> Callable[[Tensor], Tensor]:
+        """For a gradient at the points, the most that a linear function could rise within the ball."""
+        half = (self.upper - self.lower).div_(2)
+        to_centre = (self.lower - points).add_(half)
+        return lambda gradient: gradient.abs().mul_(half).addcmul_(gradient, to_centre).sum((1, 2, 3))
+
 
 @dataclass(frozen=True)
 class _Sphere:
@@ -107,6 +114,16 @@ class _Sphere:
         change = points.sub_(self.centre)
         length = torch.linalg.vector_norm(change, dim=(1, 2, 3), keepdim=True)
         return change.mul_((self.radius / length.clamp_min(1e-12)).clamp_(max=1)).add_(self.centre).clamp_(0, 1)
+
+    def linear_gain(self, points: Tensor) -> Callable[[Tensor], Tensor]:
+        """An upper bound, which leaves [0, 1] out of account."""
+        to_centre = self.centre - points
+
+        def gain(gradient: Tensor) -> Tensor:
+            length = torch.linalg.vector_norm(gradient.double(), dim=(1, 2, 3)).float()
+            return self.radius * length + (gradient * to_centre).sum((1, 2, 3))
+
+        return gain
 
 
 Ball = _Box | _Sphere

@@ -2,6 +2,7 @@
 
 from advbench.evaluation.ascent import Peak, Reading, Rule, Walk, ascend, steps_of
 from advbench.evaluation.attack import Attack, Suite
+from advbench.evaluation.classifier import logits_in
 from advbench.evaluation.climb import climb
 from advbench.evaluation.losses import Loss, cross_entropy, logit_of, margin, margins, targeted_margin
 from advbench.evaluation.target import Oracle, Target
@@ -29,6 +30,7 @@ __all__ = [
     "cross_entropy",
     "interval",
     "logit_of",
+    "logits_in",
     "margin",
     "margins",
     "per_image",

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from advbench.evaluation.classifier import Classifier
+from advbench.evaluation.probes import input_gradient
 from advbench.hardware import has_fast_bfloat16
 from advbench.layers import multiply_adds, trace_layers
 from advbench.randomness import Randomness
 
-BFLOAT16_PAYS_FROM_MULTIPLY_ADDS = 1_000_000
+BFLOAT16_PAYS_FROM_MULTIPLY_ADDS = 300_000
 SPEEDUPS = ("fold-batchnorm", "channels-last", "bfloat16")
 
 
@@ -108,11 +109,7 @@ def _respond(model: Classifier, images: Tensor, randomness: Randomness) -> tuple
     """The logits, and the gradient of a fixed mixture of them."""
     point = images.clone().requires_grad_()
     logits = model(point, randomness)[0]
-    if not logits.requires_grad:
-        return logits, torch.zeros_like(images)
-    mixture = randomness.normal(logits.shape[1]).to(logits.dtype)
-    (gradient,) = torch.autograd.grad(logits, point, mixture, materialize_grads=True)
-    return logits.detach(), gradient
+    return logits.detach(), input_gradient(logits * randomness.normal(logits.shape[1]), point)
 
 
 def _disagreement(response: tuple[Tensor, Tensor], truth: tuple[Tensor, Tensor]) -> tuple[float, float]:
@@ -130,6 +127,8 @@ def accelerate(plain: Classifier, images: Tensor, randomness: Randomness, allowe
         "channels-last": (_channels_last, 1e-3, 0.05),
         "bfloat16": (_bfloat16, 0.03, 0.3),
     }
+    # Flat backgrounds tie in max-pooling, and two correct kernels may break ties differently.
+    images = images.lerp(randomness.uniform(*images.shape[1:]), 0.05)
     precise = rough = plain
     error, speedups, truth = 0.0, [], None
     for name in (name for name in steps if name in allowed and plain.dtype == torch.float32):
@@ -140,7 +139,7 @@ def accelerate(plain: Classifier, images: Tensor, randomness: Randomness, allowe
                 continue
             truth = truth or _respond(plain, images, randomness)
             candidate = Classifier(module, plain.randomized, plain.meter)
-            candidate.dtype = torch.float32
+            candidate.dtype, candidate.pads = torch.float32, not plain.randomized
             logit_error, gradient_error = _disagreement(_respond(candidate, images, randomness), truth)
         except Exception:
             # Users' models may refuse to be copied or reformatted in any number of ways. The original always works.

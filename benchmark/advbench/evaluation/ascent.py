@@ -68,7 +68,7 @@ def ascend(
 
     Without `keep_best`, the last point is returned unprobed and the loop never waits for the device.
     """
-    lowest = torch.full((len(images),), -torch.inf, device=images.device)
+    lowest = images.new_full((len(images),), -torch.inf)
     walk = Walk(threat, torch.arange(len(images), device=images.device), threat.around(images), start, start, lowest)
     peak = Peak(torch.empty_like(start), lowest.clone())
     for step in range(steps + keep_best if len(images) else 0):

@@ -84,7 +84,7 @@ class Bench:
         with self.running():
             self._sample, labels = test_set.batch(range(PROBE_IMAGES), device)
             target = self._shrinking(lambda: self._target_for(self.model))
-            self._check_labels(target.classes)
+            test_set.check_outputs(target.classes)
             probed = target._copies.precise
             target.flags.update(
                 self._shrinking(lambda: probe_gradients(probed, self._sample, labels[: len(self._sample)]))
@@ -117,21 +117,15 @@ class Bench:
                 self._sample = self._sample[: len(self._sample) // 2]
                 self.batcher.size = len(self._sample)
 
-    def _check_labels(self, classes: int) -> None:
-        if int(self.test_set.labels.max()) >= classes:
-            raise InputError(
-                f"The labels go up to {int(self.test_set.labels.max())}, but the model has only {classes} classes. "
-                "Check that the model and the data belong together, and that labels start at 0."
-            )
-
-    def _accelerated(self, real: Classifier, outputs: Tensor) -> Copies:
+    def _accelerated(self, real: Classifier, outputs: Tensor, speed_up: bool = True) -> Copies:
         if is_saturated(outputs):
             module = unsaturate(real.module, self._sample.to(real.dtype))
             real = Classifier(module, real.randomized, self.meter)
-        return accelerate(real, self._sample, Randomness.for_images(self._sample, 0), self.allowed_speedups)
+        allowed = self.allowed_speedups if speed_up else ()
+        return accelerate(real, self._sample, Randomness.for_images(self._sample, 0), allowed)
 
-    def _prepare(self, module: nn.Module) -> Copies:
-        return self._accelerated(*first_look(module, self._sample, self.meter))
+    def _prepare(self, module: nn.Module, speed_up: bool = True) -> Copies:
+        return self._accelerated(*first_look(module, self._sample, self.meter), speed_up)
 
     def _target_for(self, module: nn.Module) -> Target:
         real, outputs = first_look(module, self._sample, self.meter)

@@ -1,6 +1,6 @@
 """The ascent, on a target: images leave as soon as the real model gets them wrong."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -26,12 +26,11 @@ def climb(
     columns: Sequence[Tensor] = (),
     owners: Tensor | None = None,
     draws: int = EOT_DRAWS,
-    give_up: Callable[[Tensor, Tensor, int], Tensor | None] | None = None,
 ) -> Peak:
     """Raise `loss(logits, labels, *columns)` from `start`, or from a random point, checking every iterate.
 
     Rows with the same entry in `owners` are tries at one image, and all stop when one succeeds.
-    `give_up(values, rows, step)` may mark more rows to stop. On an `Oracle` the rule gets no gradients.
+    On an `Oracle` the rule gets no gradients.
     """
 
     def probe(points: Tensor, rows: Tensor, step: int) -> Reading:
@@ -45,8 +44,9 @@ def climb(
         values = loss(logits, *goals).float().nan_to_num_(-3e38).masked_fill_(broken, torch.inf)
         if owners is not None and broken.any():
             finished = torch.isin(owners[rows], owners[rows[broken]])
-        hopeless = give_up(values, rows, step) if give_up else None
-        return Reading(values, gradient, finished if hopeless is None else finished | hopeless)
+        return Reading(values, gradient, finished)
 
     start = threat.sample(images, randomness.fork("start")) if start is None else start
+    if isinstance(target, Target):
+        images, start = target.formatted(images), target.formatted(start)
     return ascend(probe, threat, images, start, rule, steps)

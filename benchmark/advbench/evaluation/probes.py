@@ -43,11 +43,11 @@ def first_look(module: nn.Module, images: Tensor, meter: Meter) -> tuple[Classif
     return Classifier(module, randomized, meter), first
 
 
-def input_gradient(values: Tensor, point: Tensor) -> Tensor:
+def input_gradient(values: Tensor, point: Tensor, *, again: bool = False) -> Tensor:
     """The gradient of each row's value. It is zero where the model's graph is cut or cannot be differentiated."""
     if values.requires_grad:
         try:
-            return torch.autograd.grad(values.sum(), point, materialize_grads=True)[0].detach()
+            return torch.autograd.grad(values.sum(), point, retain_graph=again, materialize_grads=True)[0].detach()
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from advbench.evaluation.acceleration import Copies
 from advbench.evaluation.classifier import Batcher, Classifier, join
 from advbench.evaluation.judge import SELECTION_DRAWS, Judge, predict
-from advbench.evaluation.losses import Loss, margins
+from advbench.evaluation.losses import Loss, margins, targeted_margin
 from advbench.evaluation.probes import input_gradient
 from advbench.randomness import Randomness
+from advbench.threat import Threat
 
 EOT_DRAWS = 10
 Precision = Literal["plain", "precise", "rough"]
@@ -50,7 +51,7 @@ class Target:
     _judge: Judge
     _batcher: Batcher
     _copies: Copies
-    _prepare: Callable[[nn.Module], Copies]
+    _prepare: Callable[[nn.Module, bool], Copies]
     _guide: Copies | None = None
     _precision: Precision = "rough"
     _views: Mapping[str, Copies] = field(default_factory=dict)
@@ -71,7 +72,7 @@ class Target:
 
     def through(self, stand_in: nn.Module) -> "Target":
         """The same model, with gradients taken from a stand-in."""
-        return replace(self, _guide=self._prepare(stand_in))
+        return replace(self, _guide=self._prepare(stand_in, self._precision != "plain"))
 
     def at(self, precision: Precision) -> "Target":
         """The default, "rough", may use bf16. "precise" is float32. "plain" has no speed-up at all."""
@@ -81,6 +82,11 @@ class Target:
     def logit_error(self) -> float:
         """How far a logit may be from the real model's, as a share of the logits' range."""
         return self._copies.error if self._precision == "rough" else 0.0
+
+    def formatted(self, images: Tensor) -> Tensor:
+        """The same images in the memory layout of this target's gradients. Mixing layouts is slow."""
+        channels_last = self._precision != "plain" and "channels-last" in (self._guide or self._copies).speedups
+        return images.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
     def oracle(self) -> Oracle:
         exact = self.at("precise")
@@ -126,17 +132,34 @@ class Target:
             gradient = gradient.nan_to_num(0, 1e18, -1e18)
         return logits, gradient
 
+    def linear_gains(
+        self, images: Tensor, labels: Tensor, rivals: Tensor, threat: Threat, randomness: Randomness, draws: int
+    ) -> Tensor:
+        """How much each rival class could gain on the label within the ball, if the model were linear.
+
+        `rivals` is images × classes. It costs one forward pass, and one backward pass for each class.
+        """
+        model = self._classifier(self._guide)
+
+        def work(rows: slice) -> Tensor:
+            point = self.formatted(images[rows]).detach().requires_grad_()
+            logits, gain = (
+                model(point, randomness[rows], draws),
+                threat.around(point.detach()).linear_gain(point.detach()),
+            )
+            leads = (targeted_margin(logits, labels[rows], classes) for classes in rivals[rows].T)
+            return torch.stack([gain(input_gradient(lead, point, again=True)) for lead in leads], 1)
+
+        with torch.enable_grad():
+            return join(self._batcher.map(work, len(images), model.passes(draws)))
+
     def broken(self, images: Tensor, labels: Tensor, logits: Tensor, randomness: Randomness | None = None) -> Tensor:
         """Which images need no more search. `logits` only pick the suspects: the real model has the last word.
 
         A random model must be wrong by three standard deviations, since one unlucky draw is no break.
         """
         lead = margins(logits, labels)
-        if len(lead) > 1 and len(images):
-            suspects = ~(lead.mean(0) < 2.5 * lead.std(0))
-        else:
-            error = self.logit_error
-            suspects = ~(lead[0] < (-0.5 * error * (logits[0].amax(1) - logits[0].amin(1)) if error else 0))
+        suspects = ~(lead.mean(0) < 2.5 * lead.std(0)) if len(lead) > 1 and len(images) else ~(lead[0] < 0)
         rows = suspects.nonzero()[:, 0]
         if len(rows):
             draws = None if randomness is None else randomness[rows].fork("confirm")

@@ -59,7 +59,8 @@ def apgd_rule(steps: int) -> Rule:
         if step:
             # x + 0.75·(ahead − x) + 0.25·(x − previous)
             ahead.mul_(0.75).add_(point, alpha=0.5).sub_(memory["previous"], alpha=0.25)
-        memory |= {"previous": point, "last_value": walk.value}
+        # The reference compares the first step's loss with zero, not with the start's.
+        memory |= {"previous": point, "last_value": walk.value if step else torch.zeros_like(walk.value)}
         return ahead
 
     return rule

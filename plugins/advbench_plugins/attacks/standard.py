@@ -5,6 +5,7 @@ from torch import Tensor
 
 from advbench import Attack, Randomness, Target, Threat, per_image
 from advbench_plugins.attacks.apgd import targeted_dlr
+from advbench_plugins.attacks.square import Square
 
 
 class Standard(Attack):
@@ -37,6 +38,9 @@ class Standard(Attack):
         targeted.n_target_classes = library.fab.n_target_classes = min(9, target.classes - 1)
         if target.classes < 4:
             targeted.dlr_loss_targeted = lambda logits, true: targeted_dlr(logits[None], true, targeted.y_target)
+        own_square = threat.norm == "l2" and not _library_can_tile(*images.shape[2:])
+        if own_square:
+            library.attacks_to_run.remove("square")
         tracer = sys.gettrace()
         try:
             found, _ = library.run_standard_evaluation(images, labels)
@@ -45,4 +49,14 @@ class Standard(Attack):
             sys.settrace(tracer)
         # NaN gradients make it return NaN images.
         repaired = threat.project(torch.where(found.isfinite(), found, images), images)
-        return torch.where(per_image(threat.contains(found, images)), found, repaired)
+        found = torch.where(per_image(threat.contains(found, images)), found, repaired)
+        if own_square:
+            rows = (found == images).flatten(1).all(1)
+            found[rows] = Square()(target.oracle(), images[rows], labels[rows], threat, randomness[rows])
+        return found
+
+
+def _library_can_tile(height: int, width: int) -> bool:
+    """Whether the first pattern of the library's L2 Square fits the image. Where it does not, the library fails."""
+    side, offset = height // 5, height % 5 // 2
+    return side not in (0, 2) and all(offset <= length % side for length in (height, width))

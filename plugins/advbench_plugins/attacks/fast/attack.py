@@ -1,21 +1,142 @@
+"""The order of the fast search: the usual effort, an audit, and more effort if the audit finds a reason."""
+
+import math
+
+import torch
 from torch import Tensor
 
-from advbench import Attack, Randomness, Target, Threat, margin
-from advbench_plugins.attacks.apgd import apgd_rule
-from advbench_plugins.attacks.hunt import Hunt
+from advbench import Attack, Randomness, Target, Threat, require
+from advbench_plugins.attacks.fast import audit
+from advbench_plugins.attacks.fast.effort import POLISH, SQUARE, UNDER_NOISE, USUAL, WIDE, Effort
+from advbench_plugins.attacks.fast.gradient_free import halve_by_square, run_differences
+from advbench_plugins.attacks.fast.halving import Pairs, cosine, with_momentum
+from advbench_plugins.attacks.fast.stand_ins import Bypass, Smoothed, Softened
+from advbench_plugins.attacks.hunt import COMPARISON_DRAWS, Hunt, standardised_margin
+
+ESCALATED, MASKED, BY_DIFFERENCES = "escalated", "masked-gradients", "finite-differences"
+REASONS_TO_ESCALATE = {ESCALATED, MASKED, "nan-gradients"}
+EOT_DRAWS = 10
 
 
 class Fast(Attack):
-    """APGD on the margin, on the model and each view."""
+    """A budgeted search on the model and each view. It audits itself, and escalates when gradients mislead."""
 
     name = "fast"
     ranks = True
+    escalates = True
+    chunk_size = 1000
     budget: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(0 < self.budget <= 100, f"fast.budget must be above 0 and at most 100, not {self.budget}.")
 
     def __call__(
         self, target: Target, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness
     ) -> Tensor:
-        hunt, steps = Hunt(target, images, labels, threat, randomness), max(1, round(20 * self.budget))
-        for name, route in {"": target, **target.views}.items():
-            hunt.climb(hunt.standing, name, route, loss=margin, rule=apgd_rule(steps), steps=steps)
-        return hunt.points
+        search = _Search(Hunt(target, images, labels, threat, randomness), target, self.budget)
+        search.run()
+        return search.hunt.points
+
+
+class _Search:
+    def __init__(self, hunt: Hunt, target: Target, budget: float) -> None:
+        self.hunt, self.target, self.budget = hunt, target, budget
+        self.effort = (UNDER_NOISE if target.randomized else USUAL).scaled(budget)
+        self.draws = max(4, round(EOT_DRAWS * math.sqrt(budget)))
+        self.clean_logits = target.at("precise").logits(hunt.images, hunt.randomness.fork("clean"), COMPARISON_DRAWS)
+        self.everyone = torch.ones_like(hunt.broken)
+        self.tables: list[Pairs] = []
+
+    def run(self) -> None:
+        target = self.target
+        known = {name: target.views[name] for name in target.searched_views}
+        if target.surrogate:
+            known["surrogate"] = target.through(target.surrogate.model)
+        for name, route in (known | {"model": target}).items():
+            self._search(name, route, self.effort)
+            target.progress(0.5 * len(self.tables) / (len(known) + 1))
+        if audit.gradients_are_false(self.tables[-1]):
+            target.flags.add(MASKED)
+        if len(self.hunt.standing) and not target.flags & REASONS_TO_ESCALATE:
+            self._audit()
+        if len(self.hunt.standing) and target.flags & REASONS_TO_ESCALATE:
+            target.flags.add(ESCALATED)
+            self._escalate()
+        elif len(stuck := self._stuck()):
+            self._without_gradients(stuck)
+        if target.randomized:
+            self._polish()
+
+    def _table(self, name: str, route: Target) -> Pairs:
+        return Pairs(self.hunt, route, name, self.clean_logits, WIDE.scaled(self.budget).rivals, self.draws)
+
+    def _search(self, name: str, route: Target, effort: Effort) -> None:
+        self.tables.append(self._table(name, route))
+        self.tables[-1].search(effort, self.everyone, "usual")
+
+    def _pooled(self) -> Pairs:
+        """The best that any route has done on each pair, to go on from with the route that did best overall."""
+        shares = [(1 / (1 + table.distance.amin(1))).sum() for table in self.tables]
+        leader = self.tables[int(torch.stack(shares).argmax())]
+        pooled = self._table("pooled", leader.route)
+        pooled.left = torch.stack([table.left for table in self.tables]).amin(0)
+        pooled.tried, pooled.predicted, pooled.bend = leader.tried.clone(), leader.predicted, leader.bend.clone()
+        return pooled
+
+    def _stand_ins(self, target: Target) -> dict[str, Target]:
+        model = target.model
+        return {"bypass": target.through(Bypass(model, target.classes)), "softened": target.through(Softened(model))}
+
+    def _audit(self) -> None:
+        pairs, flags = self._pooled(), self.target.flags
+        rows = audit.sample_of_survivors(pairs, self.budget)
+        if audit.longer_search_surprises(pairs, rows, self.effort):
+            flags.add(ESCALATED)
+        stand_ins = self._stand_ins(self.target.at("plain")).values()
+        if audit.other_gradients_surprise(pairs, rows, stand_ins):
+            flags.add(MASKED)
+        if not self.target.randomized and audit.square_surprises(pairs, rows):
+            flags.add(MASKED)
+
+    def _stuck(self) -> Tensor:
+        """The images on which no gradient has gained anything."""
+        return (self._pooled().distance.amin(1).isinf() & ~self.hunt.broken).nonzero()[:, 0]
+
+    def _escalate(self) -> None:
+        target, hunt = self.target, self.hunt
+        for name, route in self._stand_ins(target).items():
+            self._search(name, route, self.effort)
+        self._search("smoothed", target.through(Smoothed(target.model, hunt.threat)), UNDER_NOISE.scaled(self.budget))
+        if not target.randomized:
+            distances = torch.stack([table.distance.amin(1) for table in self.tables[:-1]])
+            for place, table in enumerate(self.tables[:-1]):
+                table.search(WIDE.scaled(self.budget), distances.argmin(0) == place, "wide")
+        target.progress(0.75)
+        self._without_gradients(hunt.standing)
+
+    def _without_gradients(self, rows: Tensor) -> None:
+        pairs, hunt, flags = self._pooled(), self.hunt, self.target.flags
+        if BY_DIFFERENCES not in flags and len(hunt.standing):
+            sample = audit.sample_of_survivors(pairs, self.budget)
+            if audit.surprises(pairs, sample, lambda: run_differences(pairs, sample, (math.inf,))):
+                flags |= {BY_DIFFERENCES, MASKED}
+        if BY_DIFFERENCES in flags:
+            run_differences(pairs, rows)
+        if not self.target.randomized:
+            halve_by_square(pairs, rows, [stage.scaled(self.budget) for stage in SQUARE])
+
+    def _polish(self) -> None:
+        """Raise the chance of an error, which depends on the margin's spread as well as its mean."""
+        stage, hunt = POLISH.scaled(self.budget), self.hunt
+        for table in self.tables:
+            rows = table.nearer_than(stage.within, self.everyone).any(1).nonzero()[:, 0]
+            hunt.climb(
+                rows,
+                ("polish", table.name),
+                table.route,
+                loss=standardised_margin,
+                rule=with_momentum(cosine(0.5, stage.steps)),
+                steps=stage.steps,
+                start=hunt.points[rows],
+                draws=2 * self.draws,
+            )

@@ -1,0 +1,66 @@
+"""How hard the search tries. halving.py defines distance and bend."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Pairs whose distance is under `within` bends get `restarts` runs of `steps` steps. `precise` ones avoid bf16."""
+
+    within: float
+    steps: int
+    restarts: int = 1
+    precise: bool = False
+
+    def scaled(self, budget: float) -> "Stage":
+        """Half of a change in the budget goes to the threshold, and half to the steps."""
+        factor = math.sqrt(budget)
+        return replace(self, within=self.within * factor, steps=max(1, round(self.steps * factor)))
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Of the `rivals` nearest classes, those whose linear gain, times `reach`, exceeds their margin are tried.
+
+    Each gets `glance` steps from the clean image, goes on from there in `follow`, and then restarts in `stages`.
+    """
+
+    rivals: int
+    reach: float
+    glance: int
+    follow: Stage
+    stages: Sequence[Stage]
+
+    def scaled(self, budget: float) -> "Effort":
+        factor = math.sqrt(budget)
+        return Effort(
+            max(2, round(self.rivals * factor)),
+            1 + (self.reach - 1) * factor,
+            max(2, round(self.glance * factor)),
+            self.follow.scaled(budget),
+            [stage.scaled(budget) for stage in self.stages],
+        )
+
+
+USUAL = Effort(
+    rivals=12,
+    reach=3.3,
+    glance=2,
+    follow=Stage(4, 6),
+    stages=(Stage(1.5, 16), Stage(0.7, 30, 2), Stage(0.2, 50, 4, precise=True)),
+)
+WIDE = Effort(
+    rivals=40,
+    reach=10,
+    glance=4,
+    follow=Stage(6, 16),
+    stages=(Stage(2, 30, 2), Stage(0.8, 60, 3), Stage(0.3, 100, 4, precise=True)),
+)
+UNDER_NOISE = replace(USUAL, glance=3, follow=Stage(4, 8), stages=(Stage(1, 20),))
+"""A random model's score changes smoothly with the margin, so there is no last hair's breadth to chase."""
+
+POLISH = Stage(2, 20)
+SQUARE = (Stage(math.inf, 100), Stage(2, 500), Stage(0.6, 1500), Stage(0.25, 2500))
+"""Square has no gradient to measure a bend by, so these thresholds are plain distances."""
