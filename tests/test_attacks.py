@@ -56,8 +56,8 @@ def test_apgd_has_the_published_checkpoints():
     assert list(checkpoints(100)) == [22, 41, 57, 70, 80, 87, 93, 99]
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.1), ("l2", 0.8)])
-def test_apgd_follows_the_reference_step_for_step(norm, eps):
+@pytest.mark.parametrize(("norm", "eps", "loss"), [("linf", 0.1, "dlr"), ("l2", 0.8, "ce")])
+def test_apgd_follows_the_reference_step_for_step(norm, eps, loss):
     model = nn.Sequential(nn.Flatten(), nn.Linear(48, 30), nn.Tanh(), nn.Linear(30, 6)).double()
     model[1].weight.data *= 8
     images = torch.rand(10, 3, 4, 4, dtype=torch.float64)
@@ -67,11 +67,11 @@ def test_apgd_follows_the_reference_step_for_step(norm, eps):
 
     def probe(points, _rows, _step):
         points = points.detach().requires_grad_()
-        values = dlr(model(points)[None], labels)
+        values = {"dlr": dlr, "ce": advbench.cross_entropy}[loss](model(points)[None], labels)
         return Reading(values.detach(), torch.autograd.grad(values.sum(), points)[0])
 
     ascend(probe, threat, images, start, apgd_rule(40), 40)
-    library = APGDAttack(model, n_iter=40, norm=norm.capitalize(), eps=eps, loss="dlr", device="cpu")
+    library = APGDAttack(model, n_iter=40, norm=norm.capitalize(), eps=eps, loss=loss, device="cpu")
     library.init_hyperparam(images)
     torch.set_default_dtype(torch.float64)
     try:

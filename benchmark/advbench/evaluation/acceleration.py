@@ -139,7 +139,7 @@ def accelerate(plain: Classifier, images: Tensor, randomness: Randomness, allowe
                 continue
             truth = truth or _respond(plain, images, randomness)
             candidate = Classifier(module, plain.randomized, plain.meter)
-            candidate.dtype, candidate.pads = torch.float32, not plain.randomized
+            candidate.dtype = torch.float32
             logit_error, gradient_error = _disagreement(_respond(candidate, images, randomness), truth)
         except Exception:
             # Users' models may refuse to be copied or reformatted in any number of ways. The original always works.

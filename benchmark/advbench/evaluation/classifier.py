@@ -66,14 +66,6 @@ def input_type(model: nn.Module) -> torch.dtype:
     return next((weight.dtype for weight in weights), torch.float32)
 
 
-def _rounded_up(count: int) -> int:
-    """One of few batch sizes, at most a quarter more. Kernels are planned anew for each size that they meet."""
-    unit = 1 << max(
-        int(__import__("os").environ.get("U", 0)), count.bit_length() - int(__import__("os").environ.get("B", 3))
-    )
-    return -(-count // unit) * unit
-
-
 class Meter:
     """Counts images sent forward or backward through any form of the model."""
 
@@ -88,7 +80,7 @@ class Classifier:
 
     def __init__(self, module: nn.Module, randomized: bool, meter: Meter) -> None:
         self.module, self.randomized, self.meter = module, randomized, meter
-        self.dtype, self.pads = input_type(module), False
+        self.dtype = input_type(module)
         self.sampler = getattr(module, "sample_logits", None) if randomized else None
 
     def passes(self, draws: int) -> int:
@@ -96,9 +88,7 @@ class Classifier:
         return draws if self.randomized and not self.sampler else 1
 
     def __call__(self, images: Tensor, randomness: Randomness | None = None, draws: int = 1) -> Tensor:
-        count, images = len(images), images.to(self.dtype)
-        if self.pads and (spare := _rounded_up(count) - count):
-            images = torch.cat([images, images[-1:].detach().expand(spare, -1, -1, -1)])
+        images = images.to(self.dtype)
         with model_draws(randomness) if self.randomized and randomness is not None else nullcontext():
             if self.sampler:
                 logits = logits_in(self.sampler(images, draws))
@@ -109,7 +99,7 @@ class Classifier:
         self.meter.add(cost)
         if logits.requires_grad:
             logits.register_hook(lambda _: self.meter.add(cost))
-        return logits[:, :count] if count < len(images) else logits
+        return logits
 
 
 class Batcher:

@@ -14,7 +14,7 @@ PROBED_IMAGES = 16
 PROBE_STEP = 1e-3
 LARGEST_SLOPE_ERROR = 0.3
 AUDITED_SHARE, FEWEST_AUDITED = 0.008, 2
-MORE_STEPS, OTHER_GRADIENTS, SQUARE_QUERIES = Stage(0, 30), Stage(0, 3), Stage(0, 48)
+MORE_STEPS, OTHER_GRADIENTS, SQUARE_QUERIES = Stage(0, 16), Stage(0, 2), Stage(0, 32)
 
 
 def gradients_are_false(pairs: Pairs) -> bool:

@@ -22,7 +22,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Effort:
-    """Of the `rivals` nearest classes, those whose linear gain, times `reach`, exceeds their margin are tried.
+    """Of the `rivals` nearest classes, the most promising is tried, and any whose linear distance is under `reach` bends.
 
     Each gets `glance` steps from the clean image, goes on from there in `follow`, and then restarts in `stages`.
     """
@@ -37,7 +37,7 @@ class Effort:
         factor = math.sqrt(budget)
         return Effort(
             max(2, round(self.rivals * factor)),
-            1 + (self.reach - 1) * factor,
+            self.reach * factor,
             max(2, round(self.glance * factor)),
             self.follow.scaled(budget),
             [stage.scaled(budget) for stage in self.stages],
@@ -46,14 +46,14 @@ class Effort:
 
 USUAL = Effort(
     rivals=12,
-    reach=3.3,
+    reach=7,
     glance=2,
     follow=Stage(4, 6),
-    stages=(Stage(1.5, 16), Stage(0.7, 30, 2), Stage(0.2, 50, 4, precise=True)),
+    stages=(Stage(1.5, 14), Stage(0.6, 24, 2), Stage(0.17, 40, 3, precise=True)),
 )
 WIDE = Effort(
     rivals=40,
-    reach=10,
+    reach=20,
     glance=4,
     follow=Stage(6, 16),
     stages=(Stage(2, 30, 2), Stage(0.8, 60, 3), Stage(0.3, 100, 4, precise=True)),

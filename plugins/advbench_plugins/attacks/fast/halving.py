@@ -19,6 +19,7 @@ from advbench_plugins.attacks.hunt import Hunt
 PIXELS_AT_ONCE = 2**22
 NOISE_ALLOWANCE = 2.0
 MOMENTUM = 0.6
+LEAST_REACH = 0.2
 LEAST_BEND, MOST_BEND = 0.06, 1.0
 
 
@@ -87,7 +88,8 @@ class Pairs:
         promise = (self.predicted / (self.gap - self.noise).clamp_min(1e-30)).nan_to_num(1) * among[:, None]
         first = torch.zeros_like(self.tried).scatter_(1, promise.argmax(1, keepdim=True), among[:, None])
         self.glance(first & ~hunt.broken[:, None], effort)
-        self.glance((promise * effort.reach > 1) & ~first & ~hunt.broken[:, None], effort)
+        reach = 1 + LEAST_REACH + effort.reach * (self.bend * first).sum(1, keepdim=True)
+        self.glance((promise * reach > 1) & ~first & ~hunt.broken[:, None], effort)
         for place, stage in enumerate(effort.stages):
             self.restart(self.nearer_than(stage.within, among), stage, (tag, place))
 

@@ -37,10 +37,7 @@ class PhaseAT(Defense):
         require(0 <= self.decay < 1, f"phaseat.decay must be in [0, 1), not {self.decay}.")
 
     def wrap(self, network: Network) -> PhaseShifted:
-        model = PhaseShifted(network, self.heads, self.frequencies, self.scale)
-        # The gap is training state, and a trained model has no place for one.
-        model.register_load_state_dict_pre_hook(lambda _model, weights, prefix, *_: weights.pop(f"{prefix}gap", None))
-        return model
+        return PhaseShifted(network, self.heads, self.frequencies, self.scale)
 
     def prepare(self, model: PhaseShifted, training_set: ImageSet) -> None:
         model.component.copy_(first_component(training_set))
