@@ -144,8 +144,11 @@ def test_an_exported_model_has_the_same_layers():
         assert torch.allclose(layer.singular_values(), same.singular_values())
 
 
-def test_normalisation_by_the_batch_is_not_folded_in():
-    model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2, track_running_stats=False)).eval()
+@pytest.mark.parametrize(
+    "after", [[nn.BatchNorm2d(2, track_running_stats=False)], [nn.ReLU(inplace=True), nn.BatchNorm2d(2)]]
+)
+def test_normalisation_that_is_not_linear_in_the_layers_input_is_not_folded_in(after):
+    model = nn.Sequential(nn.Conv2d(1, 2, 3), *after).eval()
     (layer,) = find_layers(model, torch.rand(2, 1, 5, 5))
     assert not layer.normalised
     assert torch.equal(layer.weight.float(), model[0].weight)

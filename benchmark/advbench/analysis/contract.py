@@ -23,6 +23,8 @@ class Analysis(Configurable):
     """How many test images to use at most, unless `--n` says."""
     compares: ClassVar[bool] = False
     """If true, each model's run folder gets the whole table and figure, and not only that model's share."""
+    takes_attacks: ClassVar[bool] = False
+    """True if it runs the attacks that `--suite` or `--attack` name. Otherwise those options are refused."""
 
     def check(self, specimens: Sequence[Specimen]) -> None:
         """Raise InputError for what cannot be analysed. Nothing has been trained yet, so do not touch the models."""

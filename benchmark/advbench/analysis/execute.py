@@ -4,7 +4,7 @@ The registry imports this package for the contract, so whatever imports the regi
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from advbench.analysis.contract import Analysis
 from advbench.analysis.findings import Findings
 from advbench.analysis.specimen import Specimen
 from advbench.data.image_set import ArrayImages
+from advbench.errors import InputError
 from advbench.hardware import pick_device
 from advbench.identity import digest
 from advbench.options import format_eps, require
@@ -45,8 +46,7 @@ def analyze(name: str, request: "Request") -> Findings:
     shared = set.intersection(*(set(experiment.request.set) for experiment in experiments))
     for experiment in experiments:
         analysis = experiment.registry.configured("analyses", name, experiment.settings)
-        for owner in experiment.settings.keys() & experiment.registry.entries("analyses").keys():
-            require(owner == name, f"--set {owner}.* has no effect on the analysis {name}.")
+        _check_options(experiment, analysis)
         experiment.check()
         groups.setdefault(analysis, []).extend(
             _specimen(experiment, threat, analysis, shared) for threat in experiment.threats
@@ -62,7 +62,7 @@ def analyze(name: str, request: "Request") -> Findings:
     for specimen, table in zip((each for group in groups.values() for each in group), tables, strict=True):
         for folder in _run_folders(specimen, out):
             shares.setdefault(folder / "analyses" / slug(name), []).append(table)
-    key = digest(asdict(replace(request, out=".", device="", batch_size=None)))[:8]
+    key = digest(asdict(request.anywhere()))[:8]
     stem = out / "analyses" / f"{slug(name)}-{slug(Path(request.model).name or request.defense)}-{key}"
     whole = [path for path, share in shares.items() if analysis.compares or len(share) == len(tables)]
     findings.save(stem, *whole)
@@ -112,6 +112,15 @@ def analyze_model(
         )
         analysis.check([specimen])
         return Findings(analysis, _measure(analysis, [specimen])[0])
+
+
+def _check_options(experiment: "Experiment", analysis: Analysis) -> None:
+    request, name = experiment.request, analysis.name
+    require(analysis.takes_attacks or not (request.suite or request.attack), f"{name} takes no --suite or --attack.")
+    require(request.executor == "local", "Analyses run on this machine only. Leave out --executor.")
+    attacks = [search.attack.name for search in experiment.searches.values() if analysis.takes_attacks]
+    for owner in experiment.settings.keys() - {name, request.defense, *attacks}:
+        raise InputError(f"--set for {owner} has no effect, because the analysis {name} does not use {owner}.")
 
 
 def _specimen(experiment: "Experiment", threat: Threat, analysis: Analysis, shared: set[str]) -> Specimen:

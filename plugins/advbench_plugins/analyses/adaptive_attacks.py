@@ -65,7 +65,7 @@ class AdaptiveAttacks(Analysis):
             axes, places = part.subplots(), range(len(rows))
             axes.barh(places, rows["accuracy"], color=rows["kind"].map(COLOURS))
             axes.hlines(places, rows["low"], rows["high"], color="black", linewidth=1)
-            for place, row in enumerate(rows.itertuples()):
-                axes.text(row.high + 1, place, f"{row.accuracy:.1f}", va="center")
+            for place, (accuracy, high) in enumerate(rows[["accuracy", "high"]].values):
+                axes.text(high + 1, place, f"{accuracy:.1f}", va="center")
             axes.set_yticks(places, rows["attack"])
             axes.set(xlim=(0, 110), ylim=(len(rows) - 0.4, -0.6), xlabel="accuracy (%), with 95% interval")

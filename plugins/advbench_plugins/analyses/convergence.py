@@ -16,6 +16,7 @@ class Convergence(Analysis):
 
     name = "convergence"
     compares = True
+    takes_attacks = True
     default_n = 1000
     every: int = 1
 
@@ -67,7 +68,7 @@ class Convergence(Analysis):
                 )
             robust.set_xlabel(label)
         grid[0, 0].set_ylabel("clean accuracy (%)")
-        grid[1, 0].set_ylabel("robust accuracy (%), with 95% interval")
+        grid[1, 0].set_ylabel("robust accuracy (%), 95% band")
         grid[1, 0].locator_params("x", integer=True)
         for axes in grid.flat:
             axes.grid(alpha=0.3)

@@ -22,8 +22,8 @@ def percent(fraction: float) -> float:
 def setting(table: "DataFrame") -> str:
     """The data, the threat and the number of images, for a title."""
     first = table.iloc[0]
-    threats = ", ".join(str(Threat(first["norm"], eps)) for eps in table["eps"].unique())
-    return f"{first['dataset']}, {threats}, {first['n']:,} images"
+    threat = Threat(first["norm"], first["eps"]) if table["eps"].nunique() == 1 else first["norm"]
+    return f"{first['dataset']}, {threat}, {first['n']:,} images"
 
 
 def by_model(table: "DataFrame") -> Iterator[tuple[str, "DataFrame", dict[str, Any]]]:
@@ -60,12 +60,12 @@ def centred(index: int, size: int) -> int:
 def heat_map(axes: "Axes", rows: "DataFrame", column: str, **options: Any) -> Any:
     """One cell for each frequency, with zero in the centre."""
     cells = rows.pivot(index="vertical", columns="horizontal", values=column)
-    left, right, top, bottom = (edge for ticks in (cells.columns, cells.index) for edge in _edges(list(ticks)))
+    left, right, top, bottom = (edge for ticks in (cells.columns, cells.index) for edge in _edges(ticks))
     axes.locator_params(integer=True, nbins=4)
     return axes.imshow(cells.to_numpy(float), extent=(left, right, bottom, top), interpolation="nearest", **options)
 
 
-def _edges(ticks: list[int]) -> tuple[float, float]:
+def _edges(ticks: Any) -> tuple[float, float]:
     half = (ticks[-1] - ticks[0]) / (len(ticks) - 1) / 2 if len(ticks) > 1 else 0.5
     return ticks[0] - half, ticks[-1] + half
 

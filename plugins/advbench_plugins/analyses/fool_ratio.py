@@ -25,7 +25,7 @@ class FoolRatio(Analysis):
         with specimen.running() as target:
             for sample in samples_of(model := target.oracle(), images, specimen.seed, specimen.device):
                 share = len(sample.images) / len(images)
-                ratios["noise"] += share * sample.fool_ratio(random_signs(sample.images, threat, sample.draws))
+                ratios["noise"] += share * sample.fool_ratio(random_signs(sample.images, threat))
                 for attack in (SFA(), SSFA()):
                     frequencies = attack.choose(model, sample.images, threat)
                     waves = patterns(frequencies, images.shape, threat, signed=attack.signed)
@@ -54,5 +54,5 @@ class FoolRatio(Analysis):
                 axes.text(high, place, f" {ratio:.1f} {frequency}", va="center", fontsize=8, clip_on=True)
         axes.set_yticks(range(len(names)), names)
         axes.set(xlim=(0, 1.3 * table["high"].max()), ylim=(len(names) - 0.5, -0.5))
-        axes.set_xlabel("fool ratio (%), with 95% interval and (vertical, horizontal) frequency")
+        axes.set_xlabel("fool ratio (%), 95% interval, and (vertical, horizontal) frequency")
         figure.legend(loc="outside lower center", ncols=3, frameon=False)

@@ -1,17 +1,28 @@
 """Tsuzuku and Sato's heat map of the fool ratio."""
 
+import timeit
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
-from advbench import Analysis, Specimen, require, tracking
+from advbench import Analysis, Specimen, Target, require, tracking
 from advbench_plugins.analyses.drawing import centred, heat_map, percent, sections
 from advbench_plugins.attacks.fourier import lattice, random_signs, samples_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
+
+
+def _quickest(target: Target, images: Tensor) -> Target:
+    """The model with or without its float32 speed-ups. The map is all forward passes, which they do not always help."""
+
+    def seconds(form: Target) -> float:
+        return min(timeit.repeat(lambda: form.logits(images, None, 1).cpu(), number=1, repeat=4))
+
+    return min(target.at("plain"), target.at("precise"), key=seconds)
 
 
 class FourierMap(Analysis):
@@ -31,14 +42,15 @@ class FourierMap(Analysis):
         frequencies, _ = lattice((height, width), self.frequencies, specimen.device)
         ratios, noise, done = torch.zeros(len(frequencies), dtype=torch.float64), 0.0, 0.0
         with specimen.running() as target, tracking(f"{specimen.title}: {self.name}") as show:
-            for sample in samples_of(target.oracle(), images, specimen.seed, specimen.device):
+            model = _quickest(target, images.batch(range(64), specimen.device)[0])
+            for sample in samples_of(model, images, specimen.seed, specimen.device):
                 share = len(sample.images) / len(images)
 
                 def progress(fraction: float, done: float = done, share: float = share) -> None:
                     show(done + share * fraction)
 
                 ratios += share * sample.effects(frequencies, threat, signed=self.signed, progress=progress)[0].cpu()
-                noise += share * sample.fool_ratio(random_signs(sample.images, threat, sample.draws))
+                noise += share * sample.fool_ratio(random_signs(sample.images, threat))
                 done += share
         for (vertical, horizontal), ratio in zip(frequencies.tolist(), ratios.tolist(), strict=True):
             yield {

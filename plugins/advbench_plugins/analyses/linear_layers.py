@@ -54,8 +54,12 @@ class _Watcher(TorchFunctionMode):
         if kind in ("conv2d", "linear"):
             self._add(kind, dict(zip(CONVOLUTION_ARGUMENTS, args, strict=False)) | (kwargs or {}))
             self.last_output = output if kind == "conv2d" or output.ndim == 2 else None
-        elif kind == "batch_norm" and args and args[0] is self.last_output:
-            self._normalise(args[0], lambda inputs: func(inputs, *args[1:], **(kwargs or {})))
+        elif self.last_output is not None and args and args[0] is self.last_output:
+            if kind == "batch_norm":
+                self._normalise(self.last_output, lambda inputs: func(inputs, *args[1:], **(kwargs or {})))
+            elif output is self.last_output:
+                # It was changed in place, as by ReLU(inplace=True), so what follows is no longer part of the layer.
+                self.last_output = None
         return output
 
     def _add(self, kind: str, call: dict[str, Any]) -> None:

@@ -63,7 +63,7 @@ class _Transfer(Transfer):
 def is_lower(first: Report, second: Report) -> bool:
     """Whether the first accuracy is lower by over a point, two images and two standard errors, image by image."""
     gaps = second.scores - first.scores
-    return bool(gaps.sum() > max(0.01 * len(gaps), 2 * gaps.square().sum().sqrt(), 2))
+    return bool(gaps.sum() > max(0.01 * len(gaps), 2 * float(gaps.norm()), 2))
 
 
 def _shown(report: Report) -> str:
@@ -193,12 +193,13 @@ class Sanity(Analysis):
                 else:
                     axes.bar(places, points["accuracy"], color=colour)
                     axes.set_xticks(places, points["setting"], rotation=30, ha="right", fontsize=7)
-                axes.set(title=check, xlabel=labels.get(check, ""), ylim=(0, 100))
+                axes.set(title=check, xlabel=labels.get(str(check), ""), ylim=(0, 100))
+                axes.set_axisbelow(True)
                 axes.grid(axis="y", alpha=0.3)
             top.supylabel("accuracy (%)", fontsize=9)
             verdicts = self.summarize(rows)
             for place, (_, check, verdict, finding) in enumerate(verdicts.values):
                 height = 1 - (place + 0.5) / len(verdicts)
                 bottom.text(0.02, height, verdict, color=COLOURS[verdict], weight="bold", va="center")
-                bottom.text(0.09, height, check, va="center")
-                bottom.text(0.26, height, textwrap.fill(finding, 110), va="center")
+                bottom.text(0.1, height, check, va="center")
+                bottom.text(0.27, height, textwrap.fill(finding, 100), va="center")

@@ -65,7 +65,15 @@ class LayerSpectra(Analysis):
             axes.bar(range(len(layers)), peaks.min(), 0.4, label="at the frequency amplified least")
             names = [_short(name) for name in layers]
             every = math.ceil(len(names) / 60)
-            axes.set_xticks(range(0, len(names), every), names[::every], rotation=30, ha="right", fontsize=7)
+            slant = 30 if len(names) <= 20 else 90
+            axes.set_xticks(
+                range(0, len(names), every),
+                names[::every],
+                rotation=slant,
+                rotation_mode="anchor",
+                ha="right",
+                fontsize=7,
+            )
             axes.set(ylabel="largest singular value", ylim=(0, 1.25 * peaks.max().max() or 1))
             axes.legend(ncols=2, frameon=False, loc="upper left")
             if maps:

@@ -28,6 +28,7 @@ class Sweep(Analysis):
 
     name = "sweep"
     compares = True
+    takes_attacks = True
 
     def check(self, specimens: Sequence[Specimen]) -> None:
         values = {pair for each in specimens for pair in [*_settings(each).items(), ("eps", str(each.threat.eps))]}

@@ -7,10 +7,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from advbench import Attack, ImageSet, Oracle, Randomness, Threat, margins, per_image, require, say
+from advbench import Attack, ImageSet, Oracle, Randomness, Target, Threat, margins, per_image, require, say
 
-ROUNDS = ((8, 128), (64, 16), (512, 1))
-"""How many images each round of the search uses, and how many frequencies it keeps."""
+SEARCH_IMAGES = 512
+ROUNDS = ((8, 128), (64, 16))
+"""How many images each early round of the search uses, and how many frequencies it keeps."""
 PIXELS_PER_SAMPLE = 2**25
 POSITIONS_PER_BLOCK = {"cpu": 2**18, "cuda": 2**23}
 
@@ -34,9 +35,9 @@ def patterns(frequencies: Tensor, shape: tuple[int, ...], threat: Threat, *, sig
     return wave * per_image(threat.eps / threat.size(wave))
 
 
-def random_signs(images: Tensor, threat: Threat, randomness: Randomness) -> Tensor:
-    """Noise of size eps for each image. It is as large as the signed wave in both norms."""
-    signs = randomness.fork("noise").signs(*images.shape[1:])
+def random_signs(images: Tensor, threat: Threat) -> Tensor:
+    """Noise of size eps, as large as the signed wave in both norms. Like the waves, it is the same for every seed."""
+    signs = Randomness.for_images(images, 0).fork("noise").signs(*images.shape[1:])
     return signs * per_image(threat.eps / threat.size(signs))
 
 
@@ -49,15 +50,28 @@ def lattice(size: tuple[int, ...], limit: int, device: torch.device | None = Non
     return torch.cartesian_prod(*axes), [math.ceil(side / counts[side]) for side in size]
 
 
+def _predictions(logits: Tensor) -> Tensor:
+    return logits.argmax(2).masked_fill_(logits.isnan().any(2), -1)
+
+
 class Sample:
     """Images, and what the model predicts for them. A random model meets the same draws with and without a change."""
 
-    def __init__(self, model: Oracle, images: Tensor, seed: int = 0) -> None:
+    def __init__(self, model: Oracle | Target, images: Tensor, seed: int = 0) -> None:
         self.model, self.images, self.draws = model, images, Randomness.for_images(images, seed).fork("fool ratio")
-        self.predictions = model.logits(images, self.draws, 1)[0].argmax(1)
+        logits = model.logits(images, self.draws, 1)
+        self.predictions = _predictions(logits)[0]
+        self.leads = self._leads(logits, slice(None))[0]
 
     def _fooled(self, logits: Tensor, rows: slice) -> Tensor:
-        return (logits.argmax(2) != self.predictions[rows]) | logits.isnan().any(2)
+        return _predictions(logits) != self.predictions[rows]
+
+    def _leads(self, logits: Tensor, rows: slice) -> Tensor:
+        """How far the best other class is ahead of the first prediction."""
+        return margins(logits, self.predictions[rows].clamp_min(0)).double()
+
+    def least_sure(self, count: int) -> "Sample":
+        return Sample(self.model, self.images[self.leads.neg().argsort(stable=True)[:count]])
 
     def fool_ratio(self, changes: Tensor) -> float:
         """The share of predictions that change, given one change for all images or one for each."""
@@ -85,17 +99,17 @@ class Sample:
         signed: bool = False,
         progress: Callable[[float], None] = lambda _fraction: None,
     ) -> tuple[Tensor, Tensor]:
-        """For each frequency, the fool ratio, and the mean lead of the best other class over the first prediction."""
+        """For each frequency, the fool ratio, and how much the best other class gains on average, where it gains."""
         sums = torch.zeros(2, len(frequencies), dtype=torch.float64, device=self.images.device)
         for waves, rows, logits in self._blocks(frequencies, threat, signed):
             sums[0, waves] += self._fooled(logits, rows).sum(1)
-            sums[1, waves] += margins(logits, self.predictions[rows]).double().nan_to_num(0, 0, 0).sum(1)
+            sums[1, waves] += (self._leads(logits, rows) - self.leads[rows]).nan_to_num(0, 0, 0).relu().sum(1)
             progress(waves.start / len(frequencies))
-        ratios, leads = sums / len(self.images)
-        return ratios, leads
+        ratios, gains = sums / len(self.images)
+        return ratios, gains
 
 
-def samples_of(model: Oracle, images: ImageSet, seed: int, device: torch.device) -> Iterator[Sample]:
+def samples_of(model: Oracle | Target, images: ImageSet, seed: int, device: torch.device) -> Iterator[Sample]:
     """All the images, in pieces that fit in memory."""
     step = max(16, PIXELS_PER_SAMPLE // math.prod(images.shape))
     for start in range(0, len(images), step):
@@ -126,13 +140,13 @@ class SFA(Attack):
         require(self.frequencies >= 1, f"{self.name}.frequencies must be at least 1, not {self.frequencies}.")
 
     def best_frequency(self, model: Oracle, images: Tensor, threat: Threat) -> Tensor:
-        """Successive halving. A few images give no usable fool ratio, so the early rounds go by the margin."""
-        size = images.shape[2:]
+        """A few images give no usable fool ratio, so the early rounds go by the margin on the least sure ones."""
+        size, everything = images.shape[2:], Sample(model, images)
         candidates, spacing = lattice(size, self.frequencies, images.device)
-        for count, keep in ROUNDS[:-1]:
-            sample = Sample(model, images[:count])
-            leads = sample.effects(candidates, threat, signed=self.signed)[1]
-            candidates = candidates[leads.argsort(descending=True, stable=True)[:keep]]
+        for count, keep in ROUNDS:
+            sample = everything.least_sure(count)
+            gains = sample.effects(candidates, threat, signed=self.signed)[1]
+            candidates = candidates[gains.argsort(descending=True, stable=True)[:keep]]
             model.progress(1 - keep / 256)
         while max(spacing) > 1:
             spacing = [(gap + 1) // 2 for gap in spacing]
@@ -140,22 +154,21 @@ class SFA(Attack):
             nearby = ((candidates[0].cpu() + around) % torch.tensor(size)).to(images.device)
             best = nearby[sample.effects(nearby, threat, signed=self.signed)[1].argmax()]
             candidates = torch.cat([best[None], candidates[(candidates != best).any(1)]])
-        ratios = Sample(model, images[: ROUNDS[-1][0]]).effects(candidates, threat, signed=self.signed)[0]
-        return candidates[ratios.argmax()]
+        return candidates[everything.effects(candidates, threat, signed=self.signed)[0].argmax()]
 
     def choose(self, model: Oracle, images: Tensor, threat: Threat) -> Tensor:
         """The frequency for each image, N×2, chosen without looking at that image.
 
         With no spare images, each half of the images gets the frequency that is best on the other half.
         """
-        if spare := model.spare(ROUNDS[-1][0]):
+        if spare := model.spare(SEARCH_IMAGES):
             return self.best_frequency(model, spare[0], threat).expand(len(images), 2)
         chosen = torch.zeros(len(images), 2, dtype=torch.long, device=images.device)
         # The halves go by the pixels, so that copies of an image fall in the same one.
         lots = Randomness.for_images(images, 0).fork("halves").uniform()
         for half in (lots < 0.5, lots >= 0.5):
             if half.any():
-                others = images[~half][lots[~half].argsort()[: ROUNDS[-1][0]]]
+                others = images[~half][lots[~half].argsort()[:SEARCH_IMAGES]]
                 if len(others) < ROUNDS[0][0]:
                     others = torch.cat([others, stand_in_images(ROUNDS[0][0] - len(others), images)])
                 chosen[half] = self.best_frequency(model, others, threat)
@@ -167,7 +180,7 @@ class SFA(Attack):
         chosen, which = self.choose(target, images, threat).unique(dim=0, return_inverse=True)
         waves = patterns(chosen, images.shape[1:], threat, signed=self.signed)[which]
         sample = Sample(target, images)
-        noise = sample.fool_ratio(random_signs(images, threat, sample.draws))
+        noise = sample.fool_ratio(random_signs(images, threat))
         say(
             f"{self.name}: fool ratio {sample.fool_ratio(waves):.1%} on {len(images):,} correctly classified images, "
             f"against {noise:.1%} for random noise of the same size"
@@ -191,4 +204,4 @@ class Noise(Attack):
     def __call__(
         self, target: Oracle, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness
     ) -> Tensor:
-        return (images + random_signs(images, threat, randomness)).clamp_(0, 1)
+        return (images + random_signs(images, threat)).clamp_(0, 1)
