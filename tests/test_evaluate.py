@@ -88,6 +88,17 @@ def test_every_form_of_input_gets_the_exact_answer(change):
     assert report.flags == []
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_models_that_resist_inspection():
+    model, images, labels = linear_problem(count=24)
+    with torch.inference_mode():
+        built_for_inference = copy.deepcopy(model)
+    through_numpy = Around(model, lambda model, x: model(torch.from_numpy(x.numpy())))
+    for form in (built_for_inference, through_numpy, torch.jit.trace(MASKS["softmax"](model), images)):
+        report = advbench.evaluate(form, images, labels, EPS, options={"fast.budget": 0.1})
+        assert torch.equal(report.scores.bool(), truly_robust(model, images, labels, EPS))
+
+
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
 def test_a_call_without_gradients_still_attacks(context):
     model, images, labels = linear_problem()

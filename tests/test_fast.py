@@ -60,6 +60,16 @@ def test_a_gradient_that_is_true_but_incomplete_is_caught():
     assert torch.equal(report.scores.bool(), truly_robust(model, images, labels, EPS))
 
 
+def test_a_mask_on_one_image_in_fifty_is_caught():
+    model, images, _ = linear_problem(count=200)
+    images[::50, 0, 0, 0] = 1
+    labels = model(images).argmax(1)
+    masked = Around(model, lambda model, x: model(torch.where(x[:, :1, :1, :1] > 0.9, x.detach(), x)))
+    truth = advbench.evaluate(model, images, labels, 2 * EPS).scores
+    assert not truth[::50].all()
+    assert torch.equal(advbench.evaluate(masked, images, labels, 2 * EPS, options=LEAN).scores, truth)
+
+
 def test_an_ensemble_of_probabilities_is_not_taken_for_one_of_its_members():
     (first, images, _), (second, _, _) = linear_problem(), linear_problem(seed=1)
     ensemble = Around(nn.ModuleList([first, second]), lambda models, x: sum(each(x).softmax(1) for each in models) / 2)

@@ -138,7 +138,7 @@ def accelerate(plain: Classifier, images: Tensor, randomness: Randomness, allowe
             if module is None:
                 continue
             truth = truth or _respond(plain, images, randomness)
-            candidate = Classifier(module, plain.randomized, plain.meter)
+            candidate = plain.of(module)
             candidate.dtype = torch.float32
             logit_error, gradient_error = _disagreement(_respond(candidate, images, randomness), truth)
         except Exception:

@@ -120,7 +120,7 @@ class Bench:
     def _accelerated(self, real: Classifier, outputs: Tensor, speed_up: bool = True) -> Copies:
         if is_saturated(outputs):
             module = unsaturate(real.module, self._sample.to(real.dtype))
-            real = Classifier(module, real.randomized, self.meter)
+            real = real.of(module)
         allowed = self.allowed_speedups if speed_up else ()
         return accelerate(real, self._sample, Randomness.for_images(self._sample, 0), allowed)
 
@@ -193,7 +193,13 @@ class Bench:
             randomness = Randomness.for_images(images, self.seed)
             held = self._clean_verdicts(rows, images, labels, randomness)
             began, passes = time.perf_counter(), self.meter.passes
-            target = self.target_of(search, surrogate, flags={*self.target.flags, *flags}, progress=progress)
+            # bf16 rounds a pixel by up to half a grey level, which would swamp a smaller perturbation.
+            per_pixel = threat.eps / (1 if threat.norm == "linf" else math.sqrt(images[0].numel()))
+            changes = {
+                "flags": {*self.target.flags, *flags},
+                "_precision": "precise" if per_pixel < 1.5 / 255 else "rough",
+            }
+            target = self.target_of(search, surrogate, progress=progress, **changes)
 
             def consider(candidates: Any, chosen: Tensor, author: str) -> Verdicts:
                 checked = check_candidates(candidates, images[chosen], threat, author)

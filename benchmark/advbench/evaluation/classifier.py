@@ -26,11 +26,13 @@ class _Function(nn.Module):
 
 
 def as_module(model: Any, device: torch.device) -> nn.Module:
-    """The model itself if it is on `device`, else a copy that is."""
+    """The model itself if it is on `device` and can be differentiated, else a copy that is and can."""
     if not callable(model):
         raise InputError(f"A model must be a torch module or a function of images, not {type(model).__name__}.")
     module = model if isinstance(model, nn.Module) else _Function(model)
-    elsewhere = any(tensor.device != device for tensor in chain(module.parameters(), module.buffers()))
+    elsewhere = any(
+        each.device != device or each.is_inference() for each in chain(module.parameters(), module.buffers())
+    )
     return copy.deepcopy(module).to(device) if elsewhere else module
 
 
@@ -80,15 +82,21 @@ class Classifier:
 
     def __init__(self, module: nn.Module, randomized: bool, meter: Meter) -> None:
         self.module, self.randomized, self.meter = module, randomized, meter
-        self.dtype = input_type(module)
+        self.dtype, self.takes_gradients = input_type(module), True
         self.sampler = getattr(module, "sample_logits", None) if randomized else None
+
+    def of(self, module: nn.Module, *, randomized: bool = False) -> "Classifier":
+        """Another form of the same model."""
+        other = Classifier(module, self.randomized or randomized, self.meter)
+        other.takes_gradients = self.takes_gradients
+        return other
 
     def passes(self, draws: int) -> int:
         """How many times one image goes through the network."""
         return draws if self.randomized and not self.sampler else 1
 
     def __call__(self, images: Tensor, randomness: Randomness | None = None, draws: int = 1) -> Tensor:
-        images = images.to(self.dtype)
+        images = (images if self.takes_gradients else images.detach()).to(self.dtype)
         with model_draws(randomness) if self.randomized and randomness is not None else nullcontext():
             if self.sampler:
                 logits = logits_in(self.sampler(images, draws))

@@ -26,7 +26,7 @@ def first_look(module: nn.Module, images: Tensor, meter: Meter) -> tuple[Classif
     states = _generator_states(images.device)
     try:
         with torch.no_grad():
-            first, second = model(images)[0], model(images)[0]
+            first = model(images)[0]
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
@@ -38,9 +38,17 @@ def first_look(module: nn.Module, images: Tensor, meter: Meter) -> tuple[Classif
             f"The model returned shape {tuple(first.shape)} for {len(images)} images. "
             "It must return one logit per class, for two classes or more."
         )
+    try:
+        second = model(images.clone().requires_grad_())[0].detach()
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        # It calls .numpy() on its input, for instance. The search then meets a zero gradient.
+        model.takes_gradients = False
+        second = model(images)[0]
     change, size = (first - second).nan_to_num(0, 0, 0).abs().max(), first.nan_to_num(0, 0, 0).abs().max()
     randomized = bool(change > 1e-5 * size) or states != _generator_states(images.device)
-    return Classifier(module, randomized, meter), first
+    return model.of(module, randomized=randomized), first
 
 
 def input_gradient(values: Tensor, point: Tensor, *, again: bool = False) -> Tensor:

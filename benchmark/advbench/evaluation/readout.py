@@ -47,6 +47,8 @@ def is_saturated(outputs: Tensor) -> bool:
 def unsaturate(model: nn.Module, images: Tensor) -> nn.Module:
     """The output of the classifying layer, if the model's own outputs are only a monotone function of it."""
     captured: list[Tensor] = []
+    # A scripted module takes no hooks, but a container around it does.
+    model = nn.Sequential(model)
     with model.register_forward_hook(lambda _model, _inputs, output: captured.append(logits_in(output))):
         calls = trace_layers(model, images)
     outputs = captured[-1]
@@ -57,4 +59,4 @@ def unsaturate(model: nn.Module, images: Tensor) -> nn.Module:
         in_order = outputs.gather(1, heads[0].output.flatten(1).argsort(1))[finite]
         if (in_order[:, 1:] >= in_order[:, :-1]).all():
             return _LayerOutput(model, heads[0].path)
-    return _LogOf(model) if _are_probabilities(outputs[finite]) else model
+    return _LogOf(model) if _are_probabilities(outputs[finite]) else model[0]

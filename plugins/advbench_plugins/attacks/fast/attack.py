@@ -5,9 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from advbench import Attack, Randomness, Target, Threat, require
+from advbench import Attack, Randomness, Target, Threat, cross_entropy, require
+from advbench_plugins.attacks.apgd import apgd_rule
 from advbench_plugins.attacks.fast import audit
-from advbench_plugins.attacks.fast.effort import POLISH, SQUARE, UNDER_NOISE, USUAL, WIDE, Effort
+from advbench_plugins.attacks.fast.effort import POLISH, SQUARE, UNDER_NOISE, UNTARGETED, USUAL, WIDE, Effort
 from advbench_plugins.attacks.fast.gradient_free import halve_by_square, run_differences
 from advbench_plugins.attacks.fast.halving import Pairs, cosine, with_momentum
 from advbench_plugins.attacks.fast.stand_ins import Bypass, Smoothed, Softened
@@ -110,9 +111,19 @@ class _Search:
         if not target.randomized:
             distances = torch.stack([table.distance.amin(1) for table in self.tables[:-1]])
             for place, table in enumerate(self.tables[:-1]):
-                table.search(WIDE.scaled(self.budget), distances.argmin(0) == place, "wide")
+                self._widen(table, distances.argmin(0) == place)
         target.progress(0.75)
         self._without_gradients(hunt.standing)
+
+    def _widen(self, table: Pairs, among: Tensor) -> None:
+        """Distances have proved unreliable, so every image gets an untargeted APGD before any is passed over."""
+        rows, steps = (among & ~self.hunt.broken).nonzero()[:, 0], UNTARGETED.scaled(self.budget).steps
+        if len(rows):
+            peak = self.hunt.climb(
+                rows, "untargeted", table.route, loss=cross_entropy, rule=apgd_rule(steps), steps=steps
+            )
+            table.observe(rows, peak.points)
+            table.search(WIDE.scaled(self.budget), among, "wide")
 
     def _without_gradients(self, rows: Tensor) -> None:
         pairs, hunt, flags = self._pooled(), self.hunt, self.target.flags

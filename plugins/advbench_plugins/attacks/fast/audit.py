@@ -34,12 +34,12 @@ def gradients_are_false(pairs: Pairs) -> bool:
 
 
 def sample_of_survivors(pairs: Pairs, budget: float) -> Tensor:
-    """The nearest few, and as many of the others at random."""
+    """The nearest few, as many at random, and the farthest, where a mask that covers only some images would show."""
     hunt, standing = pairs.hunt, pairs.hunt.standing
     count = max(FEWEST_AUDITED, round(AUDITED_SHARE * budget * len(standing)))
     ordered = standing[pairs.distance[standing].amin(1).argsort(stable=True)]
     lots = hunt.randomness[ordered[count:]].fork("audit").uniform(1)[:, 0]
-    return torch.cat([ordered[:count], ordered[count:][lots.argsort()[:count]]]).sort().values
+    return torch.cat([ordered[:count], ordered[count:][lots.argsort()[:count]], ordered[-(count // 2) :]]).unique()
 
 
 def surprises(pairs: Pairs, rows: Tensor, attempt: Callable[[], object], bends: float = 0) -> bool:

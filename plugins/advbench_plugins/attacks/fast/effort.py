@@ -22,7 +22,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Effort:
-    """Of the `rivals` nearest classes, the most promising is tried, and any whose linear distance is under `reach` bends.
+    """Of the `rivals` nearest classes, it tries the most promising, and any that gradients put within `reach` bends.
 
     Each gets `glance` steps from the clean image, goes on from there in `follow`, and then restarts in `stages`.
     """
@@ -61,6 +61,7 @@ WIDE = Effort(
 UNDER_NOISE = replace(USUAL, glance=3, follow=Stage(4, 8), stages=(Stage(1, 20),))
 """A random model's score changes smoothly with the margin, so there is no last hair's breadth to chase."""
 
+UNTARGETED = Stage(math.inf, 50)
 POLISH = Stage(2, 20)
 SQUARE = (Stage(math.inf, 100), Stage(2, 500), Stage(0.6, 1500), Stage(0.25, 2500))
 """Square has no gradient to measure a bend by, so these thresholds are plain distances."""

@@ -108,6 +108,8 @@ class Pairs:
             realised = (gap + torch.stack([after_one, peak.values])) / self.predicted[rows, ranks]
             self.bend[rows, ranks] = ((realised - 1).abs().amax(0) + LEAST_BEND).nan_to_num(1).clamp_max(MOST_BEND)
             near = self.nearer_than(effort.follow.within, ~self.hunt.broken)[rows, ranks]
+            # Whole steps can overshoot a break that the gradient promised, as after catastrophic overfitting.
+            near |= (self.predicted[rows, ranks] > gap) & ~self.hunt.broken[rows]
             count = effort.follow.steps
             onward = with_momentum(cosine(1, count))
             self._climb(self.route, rows[near], ranks[near], "follow", onward, count, peak.points[near])

@@ -55,7 +55,7 @@ class Bypass(nn.Module):
                 if isinstance(layer, nn.Conv2d | nn.Linear):
                     hooks.enter_context(layer.register_forward_pre_hook(enter))
                     hooks.enter_context(layer.register_forward_hook(leave))
-            output = logits_in(self.model(images))
+            output = logits_in(self.model(images.detach()))
         return heads[0] if len(heads) == 1 else output
 
 
