@@ -8,6 +8,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -15,14 +16,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from advbench.evaluation import stem
 from advbench.evaluation.classifier import Classifier
 from advbench.evaluation.probes import input_gradient
+from advbench.evaluation.views import replace_module
 from advbench.hardware import has_fast_bfloat16
 from advbench.layers import multiply_adds, trace_layers
 from advbench.randomness import Randomness
 
 BFLOAT16_PAYS_FROM_MULTIPLY_ADDS = 300_000
-SPEEDUPS = ("fold-batchnorm", "channels-last", "bfloat16")
+SPEEDUPS = ("fold-batchnorm", "channels-last", "blocked-stem", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,18 @@ class Copies:
     speedups: tuple[str, ...] = ()
 
 
-class _InFormat(nn.Module):
-    """Runs a model, and its `sample_logits` if it has one, on channels-last images and perhaps under autocast."""
+class _InBfloat16(nn.Module):
+    """Runs a model, and its `sample_logits` if it has one, under autocast."""
 
-    def __init__(self, model: nn.Module, *, autocast: bool) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model, self.autocast = model, autocast
+        self.model = model
         if hasattr(model, "sample_logits"):
-            self.sample_logits = lambda images, draws: self._run(model.sample_logits, images, draws)
+            self.sample_logits = partial(self._run, model.sample_logits)
 
     def _run(self, function: Any, images: Tensor, *more: int) -> Any:
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.autocast):
-            return function(images.to(memory_format=torch.channels_last), *more)
+        with torch.autocast(images.device.type, torch.bfloat16):
+            return function(images, *more)
 
     def forward(self, images: Tensor) -> Any:
         return self._run(self.model, images)
@@ -86,8 +89,17 @@ def _fold_batchnorm(model: nn.Module, images: Tensor) -> nn.Module | None:
 
 
 def _channels_last(model: nn.Module, _images: Tensor) -> nn.Module | None:
+    """Convolutions follow the layout of their weights. The images stay as they are, which normalises faster."""
     twin: Any = copy.deepcopy(model)
-    return _InFormat(twin.to(memory_format=torch.channels_last), autocast=False)
+    return twin.to(memory_format=torch.channels_last)
+
+
+def _blocked_stem(model: nn.Module, images: Tensor) -> nn.Module | None:
+    calls = trace_layers(model, images[:1])
+    if images.device.type != "cpu" or not calls or not stem.suits(calls[0].layer):
+        return None
+    first: Any = calls[0].layer
+    return replace_module(model, calls[0].path, stem.BlockedStem(first))
 
 
 def _bfloat16(model: nn.Module, images: Tensor) -> nn.Module | None:
@@ -100,9 +112,7 @@ def _bfloat16(model: nn.Module, images: Tensor) -> nn.Module | None:
         twin.get_submodule(call.path).bfloat16()
     # Rounding the logits themselves would be the largest error of all.
     twin.set_submodule(head.path, _InFloat32(twin.get_submodule(head.path)))
-    if isinstance(twin, _InFormat):
-        twin = twin.model
-    return _InFormat(twin, autocast=True)
+    return _InBfloat16(twin)
 
 
 def _respond(model: Classifier, images: Tensor, randomness: Randomness) -> tuple[Tensor, Tensor]:
@@ -125,6 +135,7 @@ def accelerate(plain: Classifier, images: Tensor, randomness: Randomness, allowe
     steps: dict[str, tuple[Callable[[nn.Module, Tensor], nn.Module | None], float, float]] = {
         "fold-batchnorm": (_fold_batchnorm, 1e-3, 0.05),
         "channels-last": (_channels_last, 1e-3, 0.05),
+        "blocked-stem": (_blocked_stem, 1e-3, 0.05),
         "bfloat16": (_bfloat16, 0.03, 0.3),
     }
     # Flat backgrounds tie in max-pooling, and two correct kernels may break ties differently.

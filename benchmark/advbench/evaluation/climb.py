@@ -47,6 +47,4 @@ def climb(
         return Reading(values, gradient, finished)
 
     start = threat.sample(images, randomness.fork("start")) if start is None else start
-    if isinstance(target, Target):
-        images, start = target.formatted(images), target.formatted(start)
     return ascend(probe, threat, images, start, rule, steps)

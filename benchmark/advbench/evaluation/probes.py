@@ -55,7 +55,7 @@ def input_gradient(values: Tensor, point: Tensor, *, again: bool = False) -> Ten
     """The gradient of each row's value. It is zero where the model's graph is cut or cannot be differentiated."""
     if values.requires_grad:
         try:
-            return torch.autograd.grad(values.sum(), point, retain_graph=again, materialize_grads=True)[0].detach()
+            return torch.autograd.grad(values.sum(), point, retain_graph=again, materialize_grads=True)[0].contiguous()
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise

@@ -83,11 +83,6 @@ class Target:
         """How far a logit may be from the real model's, as a share of the logits' range."""
         return self._copies.error if self._precision == "rough" else 0.0
 
-    def formatted(self, images: Tensor) -> Tensor:
-        """The same images in the memory layout of this target's gradients. Mixing layouts is slow."""
-        channels_last = self._precision != "plain" and "channels-last" in (self._guide or self._copies).speedups
-        return images.contiguous(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
-
     def oracle(self) -> Oracle:
         exact = self.at("precise")
         shared = self.surrogate, self.spare, self.flags, self.progress
@@ -142,7 +137,7 @@ class Target:
         model = self._classifier(self._guide)
 
         def work(rows: slice) -> Tensor:
-            point = self.formatted(images[rows]).detach().requires_grad_()
+            point = images[rows].detach().requires_grad_()
             logits, gain = (
                 model(point, randomness[rows], draws),
                 threat.around(point.detach()).linear_gain(point.detach()),

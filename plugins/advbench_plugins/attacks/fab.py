@@ -53,7 +53,7 @@ def fab(
         goals, stream = (labels[rows], rivals[rows]), randomness[rows].fork(step)
         logits, gradient = target.gradient(point, targeted_margin, *goals, randomness=stream, draws=draws)
         scale = gradient.abs().amax((1, 2, 3)).clamp_min(1e-30)
-        normal = gradient.contiguous() / per_image(scale)
+        normal = gradient / per_image(scale)
         rise = (-targeted_margin(logits, *goals).float() / scale).nan_to_num(0).clamp(-1e6, 1e6)
         here = move_to_plane(point, normal, rise, threat)
         home = move_to_plane(clean, normal, rise + (normal * (point - clean)).sum((1, 2, 3)), threat)
