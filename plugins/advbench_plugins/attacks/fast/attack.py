@@ -15,7 +15,8 @@ from advbench_plugins.attacks.fast.stand_ins import Bypass, Smoothed, Softened
 from advbench_plugins.attacks.hunt import COMPARISON_DRAWS, Hunt, standardised_margin
 
 ESCALATED, MASKED, BY_DIFFERENCES = "escalated", "masked-gradients", "finite-differences"
-REASONS_TO_ESCALATE = {ESCALATED, MASKED, "nan-gradients"}
+FAULTS = {MASKED, "nan-gradients"}
+TRUSTED_BEND = 0.6
 EOT_DRAWS = 10
 
 
@@ -58,10 +59,13 @@ class _Search:
             target.progress(0.5 * len(self.tables) / (len(known) + 1))
         if audit.gradients_are_false(self.tables[-1]):
             target.flags.add(MASKED)
-        if len(self.hunt.standing) and not target.flags & REASONS_TO_ESCALATE:
-            self._audit()
-        if len(self.hunt.standing) and target.flags & REASONS_TO_ESCALATE:
+        # A view whose gradients predict the real model is what escalation would go looking for.
+        mended = any(table.typical_bend < TRUSTED_BEND for table in self.tables[: len(target.searched_views)])
+        if target.flags & FAULTS and not mended:
             target.flags.add(ESCALATED)
+        if len(self.hunt.standing) and ESCALATED not in target.flags:
+            self._audit()
+        if len(self.hunt.standing) and ESCALATED in target.flags:
             self._escalate()
         elif len(stuck := self._stuck()):
             self._without_gradients(stuck)
@@ -95,9 +99,9 @@ class _Search:
             flags.add(ESCALATED)
         stand_ins = self._stand_ins(self.target.at("plain")).values()
         if audit.other_gradients_surprise(pairs, rows, stand_ins):
-            flags.add(MASKED)
+            flags |= {MASKED, ESCALATED}
         if not self.target.randomized and audit.square_surprises(pairs, rows):
-            flags.add(MASKED)
+            flags |= {MASKED, ESCALATED}
 
     def _stuck(self) -> Tensor:
         """The images on which no gradient has gained anything."""
@@ -140,7 +144,7 @@ class _Search:
         """Raise the chance of an error, which depends on the margin's spread as well as its mean."""
         stage, hunt = POLISH.scaled(self.budget), self.hunt
         for table in self.tables:
-            rows = table.nearer_than(stage.within, self.everyone).any(1).nonzero()[:, 0]
+            rows = table.qualifying(stage, self.everyone).any(1).nonzero()[:, 0]
             hunt.climb(
                 rows,
                 ("polish", table.name),

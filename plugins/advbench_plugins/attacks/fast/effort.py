@@ -7,12 +7,16 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Stage:
-    """Pairs whose distance is under `within` bends get `restarts` runs of `steps` steps. `precise` ones avoid bf16."""
+    """Pairs whose distance is under `within` bends get `restarts` runs of `steps` steps.
+
+    Only an image's `classes` nearest qualify, and `precise` runs avoid bf16.
+    """
 
     within: float
     steps: int
     restarts: int = 1
     precise: bool = False
+    classes: int = 1000
 
     def scaled(self, budget: float) -> "Stage":
         """Half of a change in the budget goes to the threshold, and half to the steps."""
@@ -58,7 +62,7 @@ WIDE = Effort(
     follow=Stage(6, 16),
     stages=(Stage(2, 30, 2), Stage(0.8, 60, 3), Stage(0.3, 100, 4, precise=True)),
 )
-UNDER_NOISE = replace(USUAL, glance=3, follow=Stage(4, 8), stages=(Stage(1, 20),))
+UNDER_NOISE = replace(USUAL, glance=3, follow=Stage(4, 8, classes=3), stages=(Stage(1, 20, classes=2),))
 """A random model's score changes smoothly with the margin, so there is no last hair's breadth to chase."""
 
 UNTARGETED = Stage(math.inf, 50)

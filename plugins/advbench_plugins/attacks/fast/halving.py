@@ -68,8 +68,16 @@ class Pairs:
         ratio = (self.left - self.noise).clamp_min(0) / (self.gap - self.left).clamp_min(0)
         return ratio.nan_to_num(0, torch.inf)
 
-    def nearer_than(self, bends: float, among: Tensor) -> Tensor:
-        return (self.distance < bends * self.bend) & (among & ~self.hunt.broken)[:, None]
+    def qualifying(self, stage: Stage, among: Tensor, anyway: Tensor | bool = False) -> Tensor:
+        near = ((self.distance < stage.within * self.bend) | anyway) & (among & ~self.hunt.broken)[:, None]
+        return near & (self.left.argsort(1).argsort(1) < stage.classes)
+
+    @property
+    def typical_bend(self) -> float:
+        """The median, over the images' most promising pairs."""
+        bends = self.bend.gather(1, (self.predicted / self.gap).nan_to_num(0).argmax(1, keepdim=True))
+        standing = bends[~self.hunt.broken]
+        return float(standing.median()) if len(standing) else 0.0
 
     def observe(self, rows: Tensor, points: Tensor) -> None:
         """Enter points that something else found."""
@@ -91,7 +99,7 @@ class Pairs:
         reach = 1 + LEAST_REACH + effort.reach * (self.bend * first).sum(1, keepdim=True)
         self.glance((promise * reach > 1) & ~first & ~hunt.broken[:, None], effort)
         for place, stage in enumerate(effort.stages):
-            self.restart(self.nearer_than(stage.within, among), stage, (tag, place))
+            self.restart(self.qualifying(stage, among), stage, (tag, place))
 
     def glance(self, wanted: Tensor, effort: Effort) -> None:
         """Take a few whole steps from the clean image, measure the bend, and follow up where that looks worthwhile."""
@@ -107,9 +115,8 @@ class Pairs:
             peak = self._climb(self.route, rows, ranks, "glance", rule, effort.glance, self.hunt.images[rows])
             realised = (gap + torch.stack([after_one, peak.values])) / self.predicted[rows, ranks]
             self.bend[rows, ranks] = ((realised - 1).abs().amax(0) + LEAST_BEND).nan_to_num(1).clamp_max(MOST_BEND)
-            near = self.nearer_than(effort.follow.within, ~self.hunt.broken)[rows, ranks]
             # Whole steps can overshoot a break that the gradient promised, as after catastrophic overfitting.
-            near |= (self.predicted[rows, ranks] > gap) & ~self.hunt.broken[rows]
+            near = self.qualifying(effort.follow, ~self.hunt.broken, anyway=self.predicted > self.gap)[rows, ranks]
             count = effort.follow.steps
             onward = with_momentum(cosine(1, count))
             self._climb(self.route, rows[near], ranks[near], "follow", onward, count, peak.points[near])

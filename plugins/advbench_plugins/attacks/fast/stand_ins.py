@@ -20,17 +20,37 @@ def _with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
     return value.detach() + (other - other.detach()).to(value.dtype)
 
 
-class Bypass(nn.Module):
+class _StandIn(nn.Module):
+    """`run` goes around the model's forward pass, and around its `sample_logits` if it has one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        if hasattr(model, "sample_logits"):
+            self.sample_logits = self._sample
+
+    def _sample(self, images: Tensor, draws: int) -> Tensor:
+        model: Any = self.model
+        return self.run(lambda points: model.sample_logits(points, draws), images)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.run(lambda points: logits_in(self.model(points)), images)
+
+    def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Bypass(_StandIn):
     """Treats all that comes before the first weighted layer, and after the classifying one, as the identity.
 
     That undoes any preprocessing of the image, differentiable or not, and even a model that runs under no_grad.
     """
 
     def __init__(self, model: nn.Module, classes: int) -> None:
-        super().__init__()
-        self.model, self.classes = model, classes
+        super().__init__(model)
+        self.classes = classes
 
-    def forward(self, images: Tensor) -> Tensor:
+    def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         tracking, original, heads = torch.is_grad_enabled(), images.clone(), []
         entrance: list[nn.Module] = []
 
@@ -55,8 +75,8 @@ class Bypass(nn.Module):
                 if isinstance(layer, nn.Conv2d | nn.Linear):
                     hooks.enter_context(layer.register_forward_pre_hook(enter))
                     hooks.enter_context(layer.register_forward_hook(leave))
-            output = logits_in(self.model(images.detach()))
-        return heads[0] if len(heads) == 1 else output
+            output = model(images.detach())
+        return heads[0] if len(heads) == 1 and output.ndim == 2 else output
 
 
 class _Softening(TorchFunctionMode):
@@ -71,24 +91,20 @@ class _Softening(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Softened(nn.Module):
+class Softened(_StandIn):
     """The same outputs, but gradients pass straight through rounding steps and leak through dead ReLUs."""
 
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, images: Tensor) -> Tensor:
+    def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         with _Softening():
-            return logits_in(self.model(images))
+            return model(images)
 
 
-class Smoothed(nn.Module):
+class Smoothed(_StandIn):
     """The model under noise as large as the threat. The mean gradient then ignores small ripples."""
 
     def __init__(self, model: nn.Module, threat: Threat) -> None:
-        super().__init__()
-        self.model, self.threat = model, threat
+        super().__init__(model)
+        self.threat = threat
 
-    def forward(self, images: Tensor) -> Tensor:
-        return logits_in(self.model((images + self.threat.noise(images.detach())).clamp(0, 1)))
+    def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        return model((images + self.threat.noise(images.detach())).clamp(0, 1))
