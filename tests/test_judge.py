@@ -96,3 +96,13 @@ def test_the_callers_autocast_does_not_reach_the_judge():
     with torch.autocast("cpu", torch.bfloat16):
         assert (model(images).argmax(1) != labels).any()
         assert advbench.evaluate(model, images, labels, 0).robust_accuracy == 1
+
+
+@pytest.mark.parametrize("kernel", [torch.backends.mkldnn.matmul, torch.backends.cudnn.conv])
+def test_reduced_float32_precision_is_off_while_judging_and_back_afterwards(kernel, monkeypatch):
+    monkeypatch.setattr(kernel, "fp32_precision", "tf32")
+    model, images, labels = linear_problem()
+    seen = set()
+    model.register_forward_pre_hook(lambda *_: seen.add(kernel.fp32_precision))
+    advbench.evaluate(model, images, labels, 0.01)
+    assert (seen, kernel.fp32_precision) == ({"ieee"}, "tf32")

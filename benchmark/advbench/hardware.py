@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from typing import Any
 
 import torch
 
@@ -34,16 +35,17 @@ def is_out_of_memory(error: BaseException) -> bool:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off autocast and TF32, whatever the caller has set."""
-    backends = torch.backends
-    before = backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
-    backends.cudnn.allow_tf32 = False
-    torch.set_float32_matmul_precision("highest")
+    backends: Any = torch.backends
+    kernels = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
+    reduced = [(kernel, kernel.fp32_precision) for kernel in kernels if kernel.fp32_precision in ("tf32", "bf16")]
+    for kernel, _ in reduced:
+        kernel.fp32_precision = "ieee"
     try:
         with torch.autocast(device.type, enabled=False):
             yield
     finally:
-        backends.cudnn.allow_tf32 = before[0]
-        torch.set_float32_matmul_precision(before[1])
+        for kernel, precision in reduced:
+            kernel.fp32_precision = precision
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:

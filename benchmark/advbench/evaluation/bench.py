@@ -20,7 +20,7 @@ from advbench.evaluation.probes import first_look, probe_gradients
 from advbench.evaluation.readout import is_saturated, unsaturate
 from advbench.evaluation.target import Target
 from advbench.evaluation.views import View, build_views
-from advbench.hardware import is_out_of_memory
+from advbench.hardware import full_precision, is_out_of_memory
 from advbench.randomness import Randomness, derive_seed, preserving_global_state, seed_everything
 from advbench.threat import Threat
 
@@ -100,7 +100,7 @@ class Bench:
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            stack.enter_context(full_precision(self.device))
             stack.enter_context(preserving_global_state(self.device))
             for module in self._modules:
                 stack.enter_context(frozen(module))
