@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from scipy import stats
@@ -99,8 +101,9 @@ def test_the_callers_autocast_does_not_reach_the_judge():
 
 
 @pytest.mark.parametrize("kernel", [torch.backends.mkldnn.matmul, torch.backends.cudnn.conv])
-def test_reduced_float32_precision_is_off_while_judging_and_back_afterwards(kernel, monkeypatch):
-    monkeypatch.setattr(kernel, "fp32_precision", "tf32")
+def test_reduced_float32_precision_is_off_while_judging_and_back_afterwards(kernel, request):
+    request.addfinalizer(partial(setattr, kernel, "fp32_precision", kernel.fp32_precision))
+    kernel.fp32_precision = "tf32"
     model, images, labels = linear_problem()
     seen = set()
     model.register_forward_pre_hook(lambda *_: seen.add(kernel.fp32_precision))

@@ -16,7 +16,7 @@ from advbench_plugins.attacks.hunt import COMPARISON_DRAWS, Hunt, standardised_m
 
 ESCALATED, MASKED, BY_DIFFERENCES = "escalated", "masked-gradients", "finite-differences"
 FAULTS = {MASKED, "nan-gradients"}
-TRUSTED_BEND = 0.6
+TRUSTED_BEND, USELESS_BEND = 0.6, 0.9
 EOT_DRAWS = 10
 
 
@@ -57,7 +57,7 @@ class _Search:
         for name, route in (known | {"model": target}).items():
             self._search(name, route, self.effort)
             target.progress(0.5 * len(self.tables) / (len(known) + 1))
-        if audit.gradients_are_false(self.tables[-1]):
+        if self.tables[-1].typical_bend >= USELESS_BEND or audit.gradients_are_false(self.tables[-1]):
             target.flags.add(MASKED)
         # A view whose gradients predict the real model is what escalation would go looking for.
         mended = any(table.typical_bend < TRUSTED_BEND for table in self.tables[: len(target.searched_views)])

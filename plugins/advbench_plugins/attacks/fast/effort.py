@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 class Stage:
     """Pairs whose distance is under `within` bends get `restarts` runs of `steps` steps.
 
-    Only an image's `classes` nearest qualify, and `precise` runs avoid bf16.
+    Only an image's `classes` nearest qualify, and `precise` runs avoid bf16. A run starts at random with a step of
+    2 eps or, given `from_best`, at the image's best point with a step of that many eps.
     """
 
     within: float
@@ -17,6 +18,7 @@ class Stage:
     restarts: int = 1
     precise: bool = False
     classes: int = 1000
+    from_best: float = 0.0
 
     def scaled(self, budget: float) -> "Stage":
         """Half of a change in the budget goes to the threshold, and half to the steps."""
@@ -48,19 +50,26 @@ class Effort:
         )
 
 
+FINISH = Stage(0.03, 20, precise=True, classes=1, from_best=0.3)
 USUAL = Effort(
     rivals=12,
     reach=7,
     glance=2,
     follow=Stage(4, 6),
-    stages=(Stage(1.5, 14), Stage(0.6, 24, 2), Stage(0.17, 40, 3, precise=True)),
+    stages=(
+        Stage(1.5, 14),
+        Stage(0.6, 24, 2),
+        Stage(0.17, 36, 2, precise=True),
+        Stage(0.04, 64, 3, precise=True),
+        FINISH,
+    ),
 )
 WIDE = Effort(
     rivals=40,
     reach=20,
     glance=4,
     follow=Stage(6, 16),
-    stages=(Stage(2, 30, 2), Stage(0.8, 60, 3), Stage(0.3, 100, 4, precise=True)),
+    stages=(Stage(2, 30, 2), Stage(0.8, 60, 3), Stage(0.3, 100, 4, precise=True), FINISH),
 )
 UNDER_NOISE = replace(USUAL, glance=3, follow=Stage(4, 8, classes=3), stages=(Stage(1, 20, classes=2),))
 """A random model's score changes smoothly with the margin, so there is no last hair's breadth to chase."""

@@ -126,7 +126,9 @@ class Pairs:
         attempts = torch.arange(stage.restarts, device=pairs.device).repeat(len(pairs))
         tries = torch.cat([pairs.repeat_interleave(stage.restarts, 0), attempts[:, None]], 1)
         for rows, ranks, attempt in self._pieces(tries):
-            self._climb(route, rows, ranks, tag, with_momentum(cosine(2, stage.steps)), stage.steps, attempt=attempt)
+            rule = with_momentum(cosine(stage.from_best or 2, stage.steps))
+            start = self.hunt.points[rows] if stage.from_best else None
+            self._climb(route, rows, ranks, tag, rule, stage.steps, start, attempt)
 
     def _pieces(self, work: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """The columns of `work`, in pieces that bound the memory. Cuts fall between images."""
