@@ -15,6 +15,10 @@ from pathlib import Path
 
 PERF = Path(__file__).resolve().parent
 CHEAPEST_FIRST = "normal,nfgsm,pgd_at,gat,nuat,trades,mart,awp,trades_awp"
+TRAINING = {
+    False: ["--device", "cuda", "--job", "preact-resnet18,256,50", "--ratio-batches", "50"],
+    True: ["--device", "cpu", "--job", "lenet5,8,1", "--defense", "fbf", "--ratio-batches", "0"],
+}
 
 
 def steps(out, rehearse):
@@ -52,9 +56,6 @@ def steps(out, rehearse):
         "speed-training": lambda: [*python, str(PERF / "training.py"), *TRAINING[rehearse]],
         "paper-rows": lambda: [*run, *paper, "--defense", "normal" if rehearse else CHEAPEST_FIRST, *tiny],
     }
-
-
-TRAINING = {False: ["--device", "cuda"], True: ["--device", "cpu"]}
 
 
 def attempt(name, command, out, seconds):
