@@ -22,7 +22,7 @@ def compare(case, options):
     missed = sum(mine and not theirs for mine, theirs in zip(ours.robust, reference.robust, strict=True))
     ratio = reference.seconds / ours.seconds
     print_line(case.name, len(images), reference, ours, f"{ratio:.0f}×", missed, " ".join(flags), *others)
-    return ours.accuracy - reference.accuracy, None if "escalated" in flags else ratio
+    return ours.accuracy - reference.accuracy, None if {"rugged", "escalated"} & set(flags) else ratio
 
 
 if __name__ == "__main__":

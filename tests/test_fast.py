@@ -123,3 +123,13 @@ def test_public_checkpoints_get_autoattacks_verdict_or_lower(name, dataset, eps,
 def test_the_checkpoint_that_fools_gradients_is_flagged():
     report = advbench.evaluate(public_model("lenet_pgd"), *public_images("mnist", 20), 0.3, options=LEAN)
     assert "escalated" in report.flags
+
+
+def test_a_model_that_bends_within_the_ball_is_flagged_and_a_straight_one_is_not():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 4))
+    model[1].weight.data *= 6
+    images = torch.rand(64, 1, 8, 8)
+    labels = torch.zeros(64, dtype=torch.long)
+    model[3].bias.data[0] += 6
+    near, far = (advbench.evaluate(model, images, labels, eps, options=LEAN).flags for eps in (0.002, 0.2))
+    assert (near, "rugged" in far) == ([], True)

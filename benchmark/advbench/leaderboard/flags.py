@@ -3,6 +3,7 @@
 _MEANINGS = {
     "randomized": "The model is random. Accuracies are expected values over draws that no attack saw.",
     "masked-gradients": "Gradients misled the search, so the model was also attacked without them.",
+    "rugged": "The model is far from linear within the ball, so the fast search added restarts and Square.",
     "escalated": "The fast search had reason to doubt its usual effort on this model, and went on to search harder.",
     "finite-differences": "Gradients estimated from the model's outputs broke images that its own gradients did not.",
     "nan-gradients": "Some gradients were not finite, so the model was also attacked without them.",

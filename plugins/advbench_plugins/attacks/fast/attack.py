@@ -8,15 +8,26 @@ from torch import Tensor
 from advbench import Attack, Randomness, Target, Threat, cross_entropy, require
 from advbench_plugins.attacks.apgd import apgd_rule
 from advbench_plugins.attacks.fast import audit
-from advbench_plugins.attacks.fast.effort import POLISH, SQUARE, UNDER_NOISE, UNTARGETED, USUAL, WIDE, Effort
-from advbench_plugins.attacks.fast.gradient_free import halve_by_square, run_differences
+from advbench_plugins.attacks.fast.effort import (
+    POLISH,
+    RUGGED_SQUARE,
+    RUGGED_STAGES,
+    SQUARE,
+    UNDER_NOISE,
+    UNTARGETED,
+    USUAL,
+    WIDE,
+    Effort,
+)
+from advbench_plugins.attacks.fast.gradient_free import halve_by_square, run_differences, run_square
 from advbench_plugins.attacks.fast.halving import Pairs, cosine, with_momentum
 from advbench_plugins.attacks.fast.stand_ins import Bypass, Smoothed, Softened
 from advbench_plugins.attacks.hunt import COMPARISON_DRAWS, Hunt, standardised_margin
 
-ESCALATED, MASKED, BY_DIFFERENCES = "escalated", "masked-gradients", "finite-differences"
+RUGGED, ESCALATED, MASKED, BY_DIFFERENCES = "rugged", "escalated", "masked-gradients", "finite-differences"
 FAULTS = {MASKED, "nan-gradients"}
 TRUSTED_BEND, USELESS_BEND = 0.6, 0.9
+RUGGED_BEND, RUGGED_LEAST_BEND = 0.24, 0.4
 EOT_DRAWS = 10
 
 
@@ -64,6 +75,9 @@ class _Search:
         if target.flags & FAULTS and not mended:
             target.flags.add(ESCALATED)
         if len(self.hunt.standing) and ESCALATED not in target.flags:
+            if not target.randomized and (RUGGED in target.flags or self._leader().typical_bend >= RUGGED_BEND):
+                target.flags.add(RUGGED)
+                self._comb(self._leader())
             self._audit()
         if len(self.hunt.standing) and ESCALATED in target.flags:
             self._escalate()
@@ -79,10 +93,23 @@ class _Search:
         self.tables.append(self._table(name, route))
         self.tables[-1].search(effort, self.everyone, "usual")
 
-    def _pooled(self) -> Pairs:
-        """The best that any route has done on each pair, to go on from with the route that did best overall."""
+    def _leader(self) -> Pairs:
+        """The route that has removed the largest share of the margins."""
         shares = [(1 / (1 + table.distance.amin(1))).sum() for table in self.tables]
-        leader = self.tables[int(torch.stack(shares).argmax())]
+        return self.tables[int(torch.stack(shares).argmax())]
+
+    def _comb(self, table: Pairs) -> None:
+        """On a rugged model, a pair that looked straight may have a better basin elsewhere, or one gradients miss."""
+        table.least_bend = RUGGED_LEAST_BEND
+        for place, stage in enumerate(stage.scaled(self.budget) for stage in RUGGED_STAGES):
+            table.restart(table.qualifying(stage, self.everyone), stage, (RUGGED, place))
+        for place, stage in enumerate(stage.scaled(self.budget) for stage in RUGGED_SQUARE):
+            near = (table.distance.amin(1) < stage.within) & ~self.hunt.broken
+            run_square(table, near.nonzero()[:, 0], stage, (RUGGED, place), from_best=True)
+
+    def _pooled(self) -> Pairs:
+        """The best that any route has done on each pair, to go on from with the leading route."""
+        leader = self._leader()
         pooled = self._table("pooled", leader.route)
         pooled.left = torch.stack([table.left for table in self.tables]).amin(0)
         pooled.tried, pooled.predicted, pooled.bend = leader.tried.clone(), leader.predicted, leader.bend.clone()
@@ -123,6 +150,7 @@ class _Search:
         """Distances have proved unreliable, so every image gets an untargeted APGD before any is passed over."""
         rows, steps = (among & ~self.hunt.broken).nonzero()[:, 0], UNTARGETED.scaled(self.budget).steps
         if len(rows):
+            table.least_bend = RUGGED_LEAST_BEND
             peak = self.hunt.climb(
                 rows, "untargeted", table.route, loss=cross_entropy, rule=apgd_rule(steps), steps=steps
             )

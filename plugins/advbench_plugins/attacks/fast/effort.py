@@ -74,6 +74,8 @@ WIDE = Effort(
 UNDER_NOISE = replace(USUAL, glance=3, follow=Stage(4, 8, classes=3), stages=(Stage(1, 20, classes=2),))
 """A random model's score changes smoothly with the margin, so there is no last hair's breadth to chase."""
 
+RUGGED_STAGES = (Stage(2.5, 20, 2), Stage(0.8, 40, 3), FINISH)
+RUGGED_SQUARE = (Stage(0.4, 300), Stage(0.1, 1000))
 UNTARGETED = Stage(math.inf, 50)
 POLISH = Stage(2, 20)
 SQUARE = (Stage(math.inf, 100), Stage(2, 500), Stage(0.6, 1500), Stage(0.25, 2500))

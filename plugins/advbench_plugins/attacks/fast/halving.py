@@ -57,6 +57,7 @@ class Pairs:
         self.left = self.gap.clone()
         self.predicted, self.bend = torch.zeros_like(self.gap), torch.full_like(self.gap, MOST_BEND)
         self.tried = torch.zeros_like(self.gap, dtype=torch.bool)
+        self.least_bend = 0.0
 
     def _margins(self, logits: Tensor, rows: Tensor | slice) -> Tensor:
         rival_logits = logits.gather(2, self.rivals[rows].expand(len(logits), -1, -1))
@@ -69,7 +70,9 @@ class Pairs:
         return ratio.nan_to_num(0, torch.inf)
 
     def qualifying(self, stage: Stage, among: Tensor, anyway: Tensor | bool = False) -> Tensor:
-        near = ((self.distance < stage.within * self.bend) | anyway) & (among & ~self.hunt.broken)[:, None]
+        near = ((self.distance < stage.within * self.bend.clamp_min(self.least_bend)) | anyway) & (
+            among & ~self.hunt.broken
+        )[:, None]
         return near & (self.left.argsort(1).argsort(1) < stage.classes)
 
     @property
