@@ -1,5 +1,6 @@
 """One model on the bench: it is probed once, then attacked and judged a chunk of images at a time."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -102,6 +103,10 @@ class Bench:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(full_precision(self.device))
             stack.enter_context(preserving_global_state(self.device))
+            if not gc.get_freeze_count():
+                # A full collection walks all of torch's objects, which takes a tenth of a short search.
+                gc.freeze()
+                stack.callback(gc.unfreeze)
             for module in self._modules:
                 stack.enter_context(frozen(module))
             yield
