@@ -13,7 +13,17 @@ def both_sides(attack, case, options):
     if attack == "transfer":
         surrogate = load(SURROGATES[case.name], options).model
         torch.manual_seed(0)
-        theirs = measure(lambda: pgd(surrogate, *case.arguments[1:], steps=7), *case.arguments[:3])
+
+        def attack_and_score():
+            adversarial = pgd(surrogate, *case.arguments[1:], steps=7)
+            # Our time includes scoring the clean and the adversarial images, so the peer's must too.
+            with torch.no_grad():
+                for batch in torch.cat([case.images, adversarial]).split(250):
+                    case.model(batch)
+            return adversarial
+
+        theirs = measure(attack_and_score, *case.arguments[:3])
+        theirs.passes += 14
         return theirs, measure_ours(lambda: case.evaluate(attacks=["transfer_vgg11"], surrogate=surrogate))[0]
     theirs = autoattack(*case.arguments, WHITEBOX if attack == "aa_eot" else ("square",), fresh=options.fresh)
     return theirs, measure_ours(lambda: case.evaluate(attacks=[attack]))[0]
