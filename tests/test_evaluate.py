@@ -1,7 +1,9 @@
 """`advbench.evaluate` on the inputs that trip other tools."""
 
 import copy
+import gc
 import random
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +12,7 @@ import torch
 from torch import nn
 
 import advbench
+from advbench.evaluation.bench import Bench
 from masks import MASKS, Around
 from support import linear_problem, truly_robust
 
@@ -231,3 +234,16 @@ def test_passes_are_what_the_model_sees():
 
     report = advbench.evaluate(Around(model, counted), images, labels, EPS)
     assert report.passes == pytest.approx(sum(seen) / 64, abs=0.1)
+
+
+def test_garbage_from_between_chunks_does_not_pile_up():
+    class Cycle:
+        pass
+
+    model, images, labels = linear_problem()
+    bench = Bench(model, advbench.ArrayImages(images, labels, 5), 0, torch.device("cpu"))
+    garbage = Cycle()
+    garbage.itself, left, garbage = garbage, weakref.ref(garbage), None
+    bench.clean(range(8))
+    assert left() is None
+    assert gc.get_freeze_count() == 0

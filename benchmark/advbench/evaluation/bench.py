@@ -105,6 +105,8 @@ class Bench:
             stack.enter_context(preserving_global_state(self.device))
             if not gc.get_freeze_count():
                 # A full collection walks all of torch's objects, which takes a tenth of a short search.
+                # Young garbage goes first, or what each chunk leaves would be frozen with them and pile up.
+                gc.collect(1)
                 gc.freeze()
                 stack.callback(gc.unfreeze)
             for module in self._modules:
