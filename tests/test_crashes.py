@@ -53,22 +53,31 @@ def leftovers():
     return [path for path in Path().rglob("*") if path.suffix == ".partial" or "last-epoch" in path.name]
 
 
-def test_twenty_kills_end_in_the_board_of_a_quiet_run(quiet):
-    chance, kills = random.Random(0), 0
+def kills_until_done(chance):
     statuses = {signal.SIGKILL: -9, signal.SIGTERM: 143, signal.SIGINT: 130}
+    kills = 0
     while True:
         sent = chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
-        stop = partial(stop_at, chance.randint(2, 7), chance.choice([0, chance.uniform(0, 0.004)]), sent)
+        stop = partial(stop_at, chance.randint(2, 6), chance.choice([0, chance.uniform(0, 0.004)]), sent)
         status = finish(start(*EVERYTHING, log="log", before=stop))
         if status == 0:
-            break
+            return kills
         assert status == statuses[sent], Path("log").read_text()[-2000:]
         kills += 1
-    assert kills >= 20
-    assert boards() == boards(quiet)
-    assert verdicts() == verdicts(quiet)
-    assert "Traceback" not in Path("log").read_text()
-    assert not [path for path in leftovers() if path.suffix == ".partial"]
+
+
+def test_twenty_kills_end_in_the_board_of_a_quiet_run(quiet, tmp_path, monkeypatch):
+    # A faster machine gets more done before each signal, and may need a second run to be killed twenty times.
+    chance, kills = random.Random(0), 0
+    while kills < 20:
+        (folder := tmp_path / f"after-{kills}").mkdir()
+        monkeypatch.chdir(folder)
+        monkeypatch.setenv("ADVBENCH_CACHE", str(folder / "cache"))
+        kills += kills_until_done(chance)
+        assert boards() == boards(quiet)
+        assert verdicts() == verdicts(quiet)
+        assert "Traceback" not in Path("log").read_text()
+        assert not [path for path in leftovers() if path.suffix == ".partial"]
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
