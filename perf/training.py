@@ -74,7 +74,7 @@ def training_of(name, arch, size, steps):
 def run_ours(training, watch, compile_it):
     trainer = Trainer(training, watch.device)
     if compile_it:
-        trainer.passes = FastPasses((*trainer.speedups, "compile"))
+        trainer.passes = FastPasses((*(name for name in trainer.speedups if name == "bfloat16"), "compile"))
     trainer.take_steps(watch)
     return watch.milliseconds
 

@@ -15,11 +15,12 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize("channels", [1, 2, 3])
 @pytest.mark.parametrize("shape", [(8, 8), (9, 14), (11, 7)])
-def test_the_blocked_stem_has_the_convolutions_own_gradient(channels, shape):
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_blocked_stem_has_the_convolutions_own_gradient(channels, shape, layout):
     layers = [nn.Conv2d(channels, 5, *sizes) for sizes in itertools.product((1, 2, 3, 4, 7), (1, 2, 4), (0, 1, 3))]
     assert sum(map(suits, layers)) >= 30
     for layer in filter(suits, layers):
-        images = torch.rand(2, channels, *shape, requires_grad=True)
+        images = torch.rand(2, channels, *shape).contiguous(memory_format=layout).requires_grad_()
         mixture = torch.randn_like(layer(images))
         expected, found = (torch.autograd.grad(each(images), images, mixture) for each in (layer, BlockedStem(layer)))
         torch.testing.assert_close(found, expected)

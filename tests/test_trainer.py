@@ -229,10 +229,19 @@ def test_bfloat16_reaches_the_body_only_and_does_not_outlast_the_epoch(monkeypat
     assert "forward" not in vars(learner.model.body)
 
 
+@pytest.mark.parametrize("name", ["fbf", "trades"])
+def test_the_blocked_stem_changes_no_weight(name, tmp_path, monkeypatch):
+    training = toy_training(name, epochs=1)
+    blocked = trained(training, tmp_path / "blocked")
+    assert "blocked-stem" in blocked.speedups
+    monkeypatch.setattr(trainer, "choose_speedups", lambda *_: ())
+    torch.testing.assert_close(blocked.weights, trained(training, tmp_path).weights, atol=1e-4, rtol=0)
+
+
 def test_only_long_trainings_are_compiled(monkeypatch):
     monkeypatch.setattr(passes, "can_compile", lambda _: True)
     network = toy_training("fbf").build_network()
-    assert passes.choose_speedups(network, 10**6, CPU) == ()
+    assert passes.choose_speedups(network, 10**6, CPU) == ("blocked-stem",)
     assert passes.choose_speedups(network, 10**12, CPU) == ("compile",)
 
 
@@ -256,5 +265,5 @@ def test_a_machine_with_no_compiler_trains_all_the_same(tmp_path, monkeypatch, c
     monkeypatch.setattr(passes, "can_compile", passes.can_compile.__wrapped__)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     monkeypatch.setattr("torch._inductor.config.cpp.cxx", (str(tmp_path / "no-such-compiler"),))
-    assert trained(toy_training("fbf", epochs=1), tmp_path).speedups == ()
+    assert trained(toy_training("fbf", epochs=1), tmp_path).speedups == ("blocked-stem",)
     assert "without torch.compile" in capsys.readouterr().err

@@ -42,7 +42,7 @@ class BlockedStem(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return _Blocked.apply(images, self) if images.requires_grad else self.layer(images)
 
-    def input_gradient(self, gradient: Tensor, shape: torch.Size) -> Tensor:
+    def input_gradient(self, gradient: Tensor, shape: torch.Size, channels_last: bool) -> Tensor:
         (height, width), block = shape[2:], self.block
         stride, rows, columns = block // self.layer.stride[0], -(-height // block), -(-width // block)
         below, right = (
@@ -53,24 +53,30 @@ class BlockedStem(nn.Module):
         if max(below, right) > padding or padding < 0:
             gradient, padding = functional.pad(gradient, (self.lead, right, self.lead, below)), 0
         blocks = functional.conv2d(gradient, self.weights[gradient.dtype], None, stride, padding)
-        places = _places(blocks.shape[1:], block, height, width)
-        return blocks.permute(0, 2, 3, 1).flatten(1).float().index_select(1, places).view(shape)
+        places = _places(blocks.shape[1:], block, height, width, channels_last)
+        pixels = blocks.permute(0, 2, 3, 1).flatten(1).float().index_select(1, places)
+        return (
+            pixels.view(len(pixels), height, width, shape[1]).permute(0, 3, 1, 2)
+            if channels_last
+            else pixels.view(shape)
+        )
 
 
 @cache
-def _places(blocks: torch.Size, block: int, height: int, width: int) -> Tensor:
+def _places(blocks: torch.Size, block: int, height: int, width: int, channels_last: bool) -> Tensor:
     """Where each pixel lies among the channels-last blocks. Looking it up is faster than a strided copy."""
     channels, rows, columns = blocks
     numbered = torch.arange(blocks.numel()).view(rows, columns, channels).permute(2, 0, 1)
-    return functional.pixel_shuffle(numbered, block)[:, :height, :width].flatten()
+    places = functional.pixel_shuffle(numbered, block)[:, :height, :width]
+    return (places.permute(1, 2, 0) if channels_last else places).flatten()
 
 
 class _Blocked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, images: Tensor, stem: BlockedStem) -> Tensor:
-        ctx.stem, ctx.shape = stem, images.shape
-        return stem.layer(images)
+        ctx.stem, ctx.layout = stem, (images.shape, not images.is_contiguous())
+        return nn.Conv2d.forward(stem.layer, images)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return ctx.stem.input_gradient(gradient, ctx.shape), None
+        return ctx.stem.input_gradient(gradient, *ctx.layout), None

@@ -3,7 +3,7 @@
 The choices follow from the hardware and the size of the job, never from a stopwatch, so a resumed run repeats them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -12,6 +12,7 @@ from types import MethodType
 import torch
 from torch import Tensor, nn
 
+from advbench.evaluation import stem
 from advbench.evaluation.classifier import frozen
 from advbench.hardware import has_fast_bfloat16
 from advbench.layers import multiply_adds, trace_layers
@@ -55,6 +56,7 @@ def choose_speedups(network: Network, images_seen: int, device: torch.device) ->
         "bfloat16": has_fast_bfloat16(device) and work >= BFLOAT16_PAYS_FROM_MULTIPLY_ADDS,
         "compile": is_long and can_compile(device),
     }
+    pays["blocked-stem"] = device.type == "cpu" and not pays["compile"] and any(map(stem.suits, network.modules()))
     return tuple(name for name in pays if pays[name])
 
 
@@ -62,11 +64,17 @@ def _forward(body: nn.Module, images: Tensor) -> Tensor:
     return type(body).forward(body, images)
 
 
+def _run_stem(layer: nn.Conv2d, images: Tensor) -> Tensor:
+    if _ATTACKING.get() and images.requires_grad:
+        return stem.BlockedStem(layer)(images)
+    return nn.Conv2d.forward(layer, images)
+
+
 class FastPasses:
     """`saw_attack` says whether any pass so far was differentiated with respect to its images."""
 
     def __init__(self, speedups: tuple[str, ...]) -> None:
-        self.bfloat16, self.compiled, self.saw_attack = "bfloat16" in speedups, None, False
+        self.speedups, self.compiled, self.saw_attack = speedups, None, False
         if "compile" in speedups:
             # Graphs of earlier models would count towards the limit at which torch silently stops compiling.
             torch.compiler.reset()
@@ -76,18 +84,22 @@ class FastPasses:
     def within(self, model: nn.Module) -> Iterator[None]:
         """The model keeps its modules and the names of its weights, and is an ordinary one again afterwards."""
         bodies = {module.body for module in model.modules() if isinstance(module, Network)}
-        for body in bodies:
+        forwards: dict[nn.Module, Callable[..., Tensor]] = dict.fromkeys(bodies, self._run)
+        if "blocked-stem" in self.speedups:
+            stems = (layer for body in bodies for layer in body.modules() if stem.suits(layer))
+            forwards = dict.fromkeys(stems, _run_stem) | forwards
+        for module, forward in forwards.items():
             # A bound method follows its module through a deep copy, which a closure would not.
-            vars(body)["forward"] = MethodType(self._run, body)
+            vars(module)["forward"] = MethodType(forward, module)
         try:
             yield
         finally:
-            for body in bodies:
-                del vars(body)["forward"]
+            for module in forwards:
+                del vars(module)["forward"]
 
     def _run(self, body: nn.Module, images: Tensor) -> Tensor:
         self.saw_attack |= images.requires_grad
-        with torch.autocast(images.device.type, torch.bfloat16, self.bfloat16):
+        with torch.autocast(images.device.type, torch.bfloat16, "bfloat16" in self.speedups):
             if self.compiled and _ATTACKING.get():
                 # A compiled backward pass computes every gradient that it could be asked for.
                 weights = [weight.requires_grad_(False) for weight in body.parameters() if weight.requires_grad]
