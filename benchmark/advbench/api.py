@@ -93,7 +93,7 @@ def report_on(bench: Bench, searches: Mapping[str, Search], threat: Threat, surr
     usable = [search for search in distinct if search.attack.applies(bench.target_of(search, surrogate))]
     require(bool(usable), f"None of {', '.join(searches)} applies to this model, so there is nothing to report.")
     clean = _Tally(bench.test_set, keep_images=False)
-    for rows in chunks_of(bench.test_set, 1000):
+    for rows in chunks_of(bench.test_set):
         clean.store(rows, bench.clean(rows))
     tallies = {search: _attack(bench, search, threat, surrogate) for search in usable}
     return _report(clean, list(tallies.values()), {name: tallies.get(search) for name, search in searches.items()})

@@ -6,7 +6,7 @@ from advbench.evaluation.classifier import logits_in
 from advbench.evaluation.climb import climb
 from advbench.evaluation.losses import Loss, cross_entropy, logit_of, margin, margins, targeted_margin
 from advbench.evaluation.target import Oracle, Target
-from advbench.evaluation.views import View, replace_module
+from advbench.evaluation.views import StandIn, View, replace_module
 from advbench.options import require
 from advbench.randomness import Randomness
 from advbench.statistics import interval
@@ -20,6 +20,7 @@ __all__ = [
     "Randomness",
     "Reading",
     "Rule",
+    "StandIn",
     "Suite",
     "Target",
     "Threat",

@@ -8,7 +8,6 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -19,7 +18,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from advbench.evaluation import stem
 from advbench.evaluation.classifier import Classifier
 from advbench.evaluation.probes import input_gradient
-from advbench.evaluation.views import replace_module
+from advbench.evaluation.views import StandIn, replace_module
 from advbench.hardware import has_fast_bfloat16
 from advbench.layers import multiply_adds, trace_layers
 from advbench.randomness import Randomness
@@ -39,21 +38,10 @@ class Copies:
     speedups: tuple[str, ...] = ()
 
 
-class _InBfloat16(nn.Module):
-    """Runs a model, and its `sample_logits` if it has one, under autocast."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        if hasattr(model, "sample_logits"):
-            self.sample_logits = partial(self._run, model.sample_logits)
-
-    def _run(self, function: Any, images: Tensor, *more: int) -> Any:
+class _InBfloat16(StandIn):
+    def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, torch.bfloat16):
-            return function(images, *more)
-
-    def forward(self, images: Tensor) -> Any:
-        return self._run(self.model, images)
+            return model(images)
 
 
 class _InFloat32(nn.Module):

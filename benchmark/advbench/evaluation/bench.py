@@ -19,13 +19,14 @@ from advbench.evaluation.classifier import Batcher, Classifier, Meter, as_module
 from advbench.evaluation.judge import Judge, Verdicts, check_candidates, is_standing
 from advbench.evaluation.probes import first_look, probe_gradients
 from advbench.evaluation.readout import is_saturated, unsaturate
-from advbench.evaluation.target import Target
+from advbench.evaluation.target import Precision, Target
 from advbench.evaluation.views import View, build_views
 from advbench.hardware import full_precision, is_out_of_memory
 from advbench.randomness import Randomness, derive_seed, preserving_global_state, seed_everything
 from advbench.threat import Threat
 
 PROBE_IMAGES = 8
+CLEAN_CHUNK = 1000
 PIXELS_PER_CHUNK = 2**24
 
 
@@ -39,7 +40,7 @@ class Outcome:
     seconds: float
 
 
-def chunks_of(images: ImageSet, size: int) -> list[range]:
+def chunks_of(images: ImageSet, size: int = CLEAN_CHUNK) -> list[range]:
     """Chunks depend on the images and the attack alone, never on the batch size or the number of workers."""
     size = min(size, max(16, PIXELS_PER_CHUNK // math.prod(images.shape)))
     return [range(start, min(start + size, len(images))) for start in range(0, len(images), size)]
@@ -84,15 +85,14 @@ class Bench:
         self._modules += modules.values()
         with self.running():
             self._sample, labels = test_set.batch(range(PROBE_IMAGES), device)
-            target = self._shrinking(lambda: self._target_for(self.model))
+            target, self.judge, own = self._shrinking(lambda: self._probed(self.model))
             test_set.check_outputs(target.classes)
-            probed = target._copies.precise
             target.flags.update(
-                self._shrinking(lambda: probe_gradients(probed, self._sample, labels[: len(self._sample)]))
+                self._shrinking(lambda: probe_gradients(own.precise, self._sample, labels[: len(self._sample)]))
             )
             copies = {name: self._prepare(module) for name, module in modules.items()}
-        self.judge, self.speedups = target._judge, target._copies.speedups
-        self.target = replace(target, _views=copies, searched_views=(*searched, *(stand_ins or {})), spare=self.spare)
+        self.speedups = own.speedups
+        self.target = replace(target.with_views(copies, (*searched, *(stand_ins or {}))), spare=self.spare)
         self.setup_passes, self.setup_seconds = self.meter.passes, time.perf_counter() - began
 
     @contextmanager
@@ -134,18 +134,19 @@ class Bench:
     def _prepare(self, module: nn.Module, speed_up: bool = True) -> Copies:
         return self._accelerated(*first_look(module, self._sample, self.meter), speed_up)
 
-    def _target_for(self, module: nn.Module) -> Target:
+    def _probed(self, module: nn.Module) -> tuple[Target, Judge, Copies]:
         real, outputs = first_look(module, self._sample, self.meter)
         found = {"randomized": real.randomized, "saturated-outputs": is_saturated(outputs)}
         flags = {flag for flag, present in found.items() if present}
         judge, copies = Judge(real, self.batcher), self._accelerated(real, outputs)
-        return Target(module, outputs.shape[1], self.seed, flags, judge, self.batcher, copies, self._prepare)
+        target = Target(module, outputs.shape[1], self.seed, flags, judge, self.batcher, copies, self._prepare)
+        return target, judge, copies
 
     def surrogate(self, model: Any) -> Target:
         module = as_module(model, self.device)
         self._modules.append(module)
         with self.running():
-            target = self._target_for(module)
+            target, _, _ = self._probed(module)
         if target.classes != self.target.classes:
             raise InputError(f"The surrogate has {target.classes} classes, and the model {self.target.classes}.")
         return target
@@ -157,9 +158,11 @@ class Bench:
         order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
         return images.batch(order[:count], self.device)
 
-    def target_of(self, search: Search, surrogate: Target | None = None, **changes: Any) -> Any:
+    def target_of(
+        self, search: Search, surrogate: Target | None = None, precision: Precision = "rough", **changes: Any
+    ) -> Any:
         """What the attack is handed: the target, one of its views, or an oracle."""
-        target = replace(self.target, surrogate=surrogate, **changes)
+        target = replace(self.target, surrogate=surrogate, **changes).at(precision)
         if search.view:
             if search.view not in target.views:
                 raise unknown("view of this model", search.view, target.views)
@@ -202,11 +205,8 @@ class Bench:
             began, passes = time.perf_counter(), self.meter.passes
             # bf16 rounds a pixel by up to half a grey level, which would swamp a smaller perturbation.
             per_pixel = threat.eps / (1 if threat.norm == "linf" else math.sqrt(images[0].numel()))
-            changes = {
-                "flags": {*self.target.flags, *flags},
-                "_precision": "precise" if per_pixel < 1.5 / 255 else "rough",
-            }
-            target = self.target_of(search, surrogate, progress=progress, **changes)
+            precision: Precision = "precise" if per_pixel < 1.5 / 255 else "rough"
+            target = self.target_of(search, surrogate, precision, progress=progress, flags={*self.target.flags, *flags})
 
             def consider(candidates: Any, chosen: Tensor, author: str) -> Verdicts:
                 checked = check_candidates(candidates, images[chosen], threat, author)

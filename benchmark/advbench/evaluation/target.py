@@ -66,9 +66,10 @@ class Target:
 
     @property
     def views(self) -> dict[str, "Target"]:
-        return {
-            name: replace(self, _guide=copies, _views={}, searched_views=()) for name, copies in self._views.items()
-        }
+        return {name: replace(self.with_views({}, ()), _guide=copies) for name, copies in self._views.items()}
+
+    def with_views(self, views: Mapping[str, Copies], searched: tuple[str, ...]) -> "Target":
+        return replace(self, _views=views, searched_views=searched)
 
     def through(self, stand_in: nn.Module) -> "Target":
         """The same model, with gradients taken from a stand-in."""

@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from advbench.evaluation.classifier import logits_in
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,26 @@ class View:
     of: type[nn.Module]
     build: Callable[[Any], nn.Module]
     searched: bool = True
+
+
+class StandIn(nn.Module):
+    """A model, run in another way. `run` goes around its forward pass, and around its `sample_logits` if it has one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    @property
+    def sample_logits(self) -> Callable[[Tensor, int], Tensor]:
+        """Like the model's, it is an AttributeError where there is none."""
+        sampler: Any = self.model.sample_logits
+        return lambda images, draws: self.run(lambda points: sampler(points, draws), images)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.run(lambda points: logits_in(self.model(points)), images)
+
+    def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+        raise NotImplementedError
 
 
 def replace_module(model: nn.Module, path: str, replacement: nn.Module) -> nn.Module:

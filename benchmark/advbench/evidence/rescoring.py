@@ -20,7 +20,6 @@ from advbench.threat import Threat
 ROUNDING = 2e-5
 """Two logits closer than this share of the largest are tied: another machine's sums may order them otherwise."""
 SIGMAS = 6
-_CLEAN_CHUNK = 1000
 
 
 @dataclass
@@ -51,7 +50,7 @@ class Rescoring:
         return share * logits.nan_to_num(0, 0, 0).abs().amax(2)
 
     def clean(self, result: Result) -> None:
-        self._compare(result, ((rows, None) for rows in chunks_of(self.bench.test_set, _CLEAN_CHUNK)))
+        self._compare(result, ((rows, None) for rows in chunks_of(self.bench.test_set)))
 
     def attack(self, run: RunFolder, result: Result, clean: Result) -> None:
         try:

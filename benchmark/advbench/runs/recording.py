@@ -22,8 +22,6 @@ from advbench.storage import slug, write_record
 from advbench.threat import Threat
 from advbench.training.checkpoint import copy_trained
 
-CLEAN_CHUNK = 1000
-
 
 class Recording:
     """`smaller` is the same experiment at the next smaller radius, whose breaks are breaks here too."""
@@ -77,7 +75,7 @@ class Recording:
 
     def _record_clean(self) -> None:
         test_set = self.experiment.test_set
-        chunks = [_without_images(self.bench.clean(rows)) for rows in chunks_of(test_set, CLEAN_CHUNK)]
+        chunks = [_without_images(self.bench.clean(rows)) for rows in chunks_of(test_set)]
         # A few originals, for a published page to show beside the adversarial images.
         shown = min(len(test_set), 64, max(8, 2**20 // math.prod(test_set.shape)))
         self.folder.write_chunk(CLEAN, 0, self.bench.clean(range(shown)))
@@ -138,7 +136,7 @@ class Recording:
         self, search: Search, rows: range, flags: frozenset[str], progress: Callable[[float], None]
     ) -> Outcome:
         # A model's draws may depend on the batch, so a resumed run scores clean images in the first run's batches.
-        for whole in chunks_of(self.experiment.test_set, CLEAN_CHUNK):
+        for whole in chunks_of(self.experiment.test_set):
             if whole.start < rows.stop and rows.start < whole.stop:
                 self.bench.clean(whole)
         before = start = self.folder.read_chunk(self.result_name(search), rows.start)

@@ -46,7 +46,6 @@ def square(
     pace: float = 1.0,
     start: Tensor | None = None,
     progress: Callable[[float], None] = lambda _fraction: None,
-    **options: object,
 ) -> Peak:
     """`pace` speeds up the shrinking of the patches, so that a short search still ends on small ones."""
     shared, (_, channels, height, width) = randomness.shared(), images.shape
@@ -64,8 +63,9 @@ def square(
 
     if start is None:
         start = threat.project(images + threat.eps * _first_pattern(images, threat, randomness.fork("start")), images)
-    settings: dict = {"loss": margin, "draws": 1, **options}
-    return climb(oracle, images, labels, threat, randomness, rule=rule, steps=queries - 1, start=start, **settings)
+    return climb(
+        oracle, images, labels, threat, randomness, loss=margin, rule=rule, steps=queries - 1, start=start, draws=1
+    )
 
 
 def _window(shared: random.Random, side: int, height: int, width: int) -> Window:

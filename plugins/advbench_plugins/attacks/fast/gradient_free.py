@@ -22,19 +22,16 @@ STEP_SHARES = (1.0, 0.5, 0.25, 0.1, 0.03)
 
 def run_square(pairs: Pairs, rows: Tensor, stage: Stage, tag: object, *, from_best: bool) -> None:
     hunt, oracle = pairs.hunt, pairs.route.oracle()
-    attempts = torch.arange(stage.restarts, device=rows.device).repeat(len(rows))
-    rows = rows.repeat_interleave(stage.restarts)
     if len(rows):
         peak = square(
             oracle,
             hunt.images[rows],
             hunt.labels[rows],
             hunt.threat,
-            hunt.randomness[rows].fork("square", tag).vary(attempts),
+            hunt.randomness[rows].fork("square", tag),
             stage.steps,
             pace=max(1, FULL_SQUARE_QUERIES / stage.steps / 2),
             start=hunt.points[rows] if from_best else None,
-            owners=rows,
         )
         hunt.consider(rows, peak.points)
         pairs.observe(rows, peak.points)

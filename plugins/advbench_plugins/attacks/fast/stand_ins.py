@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from advbench import Threat, logits_in
+from advbench import StandIn, Threat
 
 LEAK = 0.1
 STEPS = {"round", "floor", "ceil", "trunc", "fix", "sign"}
@@ -20,27 +20,7 @@ def _with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
     return value.detach() + (other - other.detach()).to(value.dtype)
 
 
-class _StandIn(nn.Module):
-    """`run` goes around the model's forward pass, and around its `sample_logits` if it has one."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        if hasattr(model, "sample_logits"):
-            self.sample_logits = self._sample
-
-    def _sample(self, images: Tensor, draws: int) -> Tensor:
-        model: Any = self.model
-        return self.run(lambda points: model.sample_logits(points, draws), images)
-
-    def forward(self, images: Tensor) -> Tensor:
-        return self.run(lambda points: logits_in(self.model(points)), images)
-
-    def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
-        raise NotImplementedError
-
-
-class Bypass(_StandIn):
+class Bypass(StandIn):
     """Treats all that comes before the first weighted layer, and after the classifying one, as the identity.
 
     That undoes any preprocessing of the image, differentiable or not, and even a model that runs under no_grad.
@@ -91,7 +71,7 @@ class _Softening(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class Softened(_StandIn):
+class Softened(StandIn):
     """The same outputs, but gradients pass straight through rounding steps and leak through dead ReLUs."""
 
     def run(self, model: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -99,7 +79,7 @@ class Softened(_StandIn):
             return model(images)
 
 
-class Smoothed(_StandIn):
+class Smoothed(StandIn):
     """The model under noise as large as the threat. The mean gradient then ignores small ripples."""
 
     def __init__(self, model: nn.Module, threat: Threat) -> None:
