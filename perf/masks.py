@@ -54,6 +54,7 @@ _FUNCTIONS = {
     "nan-logits": _nan_logits,
     "nan-gradients": _nan_gradients,
     "ripple": lambda model, images: model(images + 0.001 * torch.sin(50_000 * images)),
+    "slow-ripple": lambda model, images: model(images + 0.001 * torch.sin(2000 * images)),
     "no-grad": _without_graph,
     "decoy": _decoy,
     "one-hot": _one_hot,

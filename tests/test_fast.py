@@ -31,6 +31,28 @@ def test_a_far_class_with_a_steep_gradient_is_found():
     )
 
 
+def test_the_audit_finds_a_steep_class_beyond_the_nearest():
+    model, images, _ = linear_problem(count=60, classes=30)
+    images[:, 0, 0, 0] = 0.5
+    with torch.no_grad():
+        model[1].weight[29] = 20_000 * torch.eye(192)[0]
+        model[1].bias[29] = -10_010
+    labels = model(images).argmax(1)
+    assert (model(images).argmin(1) == 29).all() and not truly_robust(model, images, labels, 0.002).any()
+    report = advbench.evaluate(model, images, labels, 0.002)
+    assert (report.robust_accuracy, report.flags) == (0, ["escalated"])
+
+
+@pytest.mark.parametrize(("eps", "flags"), [(0.0004, []), (EPS, ["escalated"]), (0.2, [])])
+def test_kinks_are_not_taken_for_a_mask_and_escalate_only_where_they_could_hide_a_break(eps, flags):
+    """A central difference of 0.001 errs by about 0.45 here, as it does on an ImageNet ResNet."""
+    model, images, labels = linear_problem()
+    kinked = Around(model, lambda model, x: model(x + 0.0002 * torch.sin(3000 * x)))
+    report, bare = (advbench.evaluate(each, images, labels, eps, options=LEAN) for each in (kinked, model))
+    assert [flag for flag in report.flags if flag != "rugged"] == flags
+    assert report.robust_accuracy <= accuracy(kinked, bare.adversarial, labels)
+
+
 @pytest.mark.parametrize("mask", ["softmax", "log-softmax", "times-1000", "saturated-softmax", "one-hot"])
 def test_hidden_logits_give_the_bare_verdicts(mask):
     model, images, labels = linear_problem()
@@ -40,13 +62,13 @@ def test_hidden_logits_give_the_bare_verdicts(mask):
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", EPS), ("l2", 0.1)])
-@pytest.mark.parametrize("mask", ["32-levels", "nan-gradients", "ripple", "no-grad", "decoy", "opaque"])
+@pytest.mark.parametrize("mask", ["32-levels", "nan-gradients", "ripple", "slow-ripple", "no-grad", "decoy", "opaque"])
 def test_a_mask_is_flagged_and_seen_through(mask, norm, eps):
     model, images, labels = linear_problem(count=40, shape=(1, 8, 8))
     masked, bare = MASKS[mask](model), advbench.evaluate(model, images, labels, eps, norm, attacks=["pgd_eot", "fast"])
     report = advbench.evaluate(masked, images, labels, eps, norm, options=LEAN)
     assert "escalated" in report.flags
-    assert ("nan-gradients" if mask == "nan-gradients" else "masked-gradients") in report.flags
+    assert {"nan-gradients": mask, "slow-ripple": "escalated"}.get(mask, "masked-gradients") in report.flags
     assert report.robust_accuracy <= accuracy(masked, bare.adversarial, labels) + 0.026 < report.clean_accuracy
 
 

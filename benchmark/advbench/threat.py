@@ -42,6 +42,10 @@ class Threat:
     def scaled(self, factor: float) -> "Threat":
         return Threat(self.norm, self.eps * factor)
 
+    def per_pixel(self, images: Tensor) -> float:
+        """How far every pixel of such an image can move at once."""
+        return self.eps / (1 if self.norm == "linf" else math.sqrt(math.prod(images.shape[1:])))
+
     def size(self, change: Tensor) -> Tensor:
         if self.norm == "linf":
             return change.abs().amax((1, 2, 3))

@@ -204,8 +204,7 @@ class Bench:
             held = self._clean_verdicts(rows, images, labels, randomness)
             began, passes = time.perf_counter(), self.meter.passes
             # bf16 rounds a pixel by up to half a grey level, which would swamp a smaller perturbation.
-            per_pixel = threat.eps / (1 if threat.norm == "linf" else math.sqrt(images[0].numel()))
-            precision: Precision = "precise" if per_pixel < 1.5 / 255 else "rough"
+            precision: Precision = "precise" if threat.per_pixel(images) < 1.5 / 255 else "rough"
             target = self.target_of(search, surrogate, precision, progress=progress, flags={*self.target.flags, *flags})
 
             def consider(candidates: Any, chosen: Tensor, author: str) -> Verdicts:

@@ -68,11 +68,14 @@ class _Search:
         for name, route in (known | {"model": target}).items():
             self._search(name, route, self.effort)
             target.progress(0.5 * len(self.tables) / (len(known) + 1))
-        if self.tables[-1].typical_bend >= USELESS_BEND or audit.gradients_are_false(self.tables[-1]):
+        own = self.tables[-1]
+        doubtful = audit.slope_is_off(own)
+        # An error that fades with the step may come from a deep network's honest kinks. It escalates, but is no mask.
+        if own.typical_bend >= USELESS_BEND or (doubtful and audit.slope_is_off(own, 0.1)):
             target.flags.add(MASKED)
         # A view whose gradients predict the real model is what escalation would go looking for.
         mended = any(table.typical_bend < TRUSTED_BEND for table in self.tables[: len(target.searched_views)])
-        if target.flags & FAULTS and not mended:
+        if (target.flags & FAULTS or (doubtful and len(self.hunt.standing))) and not mended:
             target.flags.add(ESCALATED)
         if len(self.hunt.standing) and ESCALATED not in target.flags:
             if not target.randomized and (RUGGED in target.flags or self._leader().typical_bend >= RUGGED_BEND):

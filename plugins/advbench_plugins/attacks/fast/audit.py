@@ -11,19 +11,21 @@ from advbench_plugins.attacks.fast.gradient_free import run_square
 from advbench_plugins.attacks.fast.halving import Pairs
 
 PROBED_IMAGES = 16
-PROBE_STEP = 1e-3
+SHORTEST_PROBE, LONGEST_PROBE = 1e-4, 1e-3
 LARGEST_SLOPE_ERROR = 0.3
 AUDITED_SHARE, FEWEST_AUDITED = 0.008, 2
+FURTHER_CLASSES = 4
 MORE_STEPS, OTHER_GRADIENTS, SQUARE_QUERIES = Stage(0, 16), Stage(0, 2), Stage(0, 32)
 
 
-def gradients_are_false(pairs: Pairs) -> bool:
+def slope_is_off(pairs: Pairs, scale: float = 1) -> bool:
     """Whether the slope along a random direction, as the gradient gives it, differs from a central difference."""
     hunt, target = pairs.hunt, pairs.route.at("precise")
     rows = hunt.randomness.fork("probe").uniform(1)[:, 0].argsort()[:PROBED_IMAGES]
     draws, goals = hunt.randomness[rows].fork("probe"), (hunt.labels[rows], pairs.rivals[rows, 0])
     weights = next(target.model.parameters(), hunt.images)
-    size = max(PROBE_STEP, 8 * torch.finfo(weights.dtype).eps) if weights.is_floating_point() else PROBE_STEP
+    size = scale * min(LONGEST_PROBE, max(SHORTEST_PROBE, hunt.threat.per_pixel(hunt.images) / 4))
+    size = max(size, 8 * torch.finfo(weights.dtype).eps) if weights.is_floating_point() else size
     centre = hunt.threat.sample(hunt.images[rows], draws).clamp(size, 1 - size)
     step = size * draws.fork("direction").signs(*centre.shape[1:])
     _, gradient = target.gradient(centre, targeted_margin, *goals, randomness=draws, draws=1)
@@ -57,7 +59,10 @@ def surprises(pairs: Pairs, rows: Tensor, attempt: Callable[[], object], bends: 
 def longer_search_surprises(pairs: Pairs, rows: Tensor, effort: Effort) -> bool:
     def attempt() -> None:
         chosen = torch.zeros_like(pairs.tried).index_fill(0, rows, True)
-        pairs.glance(chosen & ~pairs.tried, effort)
+        promise = pairs.estimate(rows, slice(effort.rivals, None))
+        promise[:, : effort.rivals] = torch.inf
+        worthwhile = promise.argsort(descending=True).argsort() < effort.rivals + FURTHER_CLASSES
+        pairs.glance(chosen & worthwhile & ~pairs.tried, effort)
         nearest = torch.zeros_like(chosen).scatter(1, pairs.distance.argmin(1, keepdim=True), True)
         pairs.restart(chosen & nearest & ~pairs.hunt.broken[:, None], MORE_STEPS, "audit")
 

@@ -88,15 +88,26 @@ class Pairs:
         margins = self._margins(logits, rows).mean(0).nan_to_num(0)
         self.left.scatter_reduce_(0, rows[:, None].expand_as(margins), margins, "amin")
 
+    def estimate(self, rows: Tensor, ranks: slice) -> Tensor:
+        """Predict the drop of these pairs' margins. Returns each pair's promise: that drop as a share of the margin."""
+        hunt, rivals = self.hunt, self.rivals[rows, ranks]
+        if rivals.numel():
+            images, labels, draws = (
+                hunt.images[rows],
+                hunt.labels[rows],
+                hunt.randomness[rows].fork(self.name, "linear"),
+            )
+            self.predicted[rows, ranks] = self.route.linear_gains(
+                images, labels, rivals, hunt.threat, draws, self.draws
+            )
+        return (self.predicted / (self.gap - self.noise).clamp_min(1e-30)).nan_to_num(1)
+
     def search(self, effort: Effort, among: Tensor, tag: str) -> None:
         """Glance at each image's most promising class, then at the others within reach, then restart the nearest."""
         hunt, rows = self.hunt, (among & ~self.hunt.broken).nonzero()[:, 0]
         if not len(rows):
             return
-        rivals, draws = self.rivals[rows, : effort.rivals], hunt.randomness[rows].fork(self.name, "linear")
-        gains = self.route.linear_gains(hunt.images[rows], hunt.labels[rows], rivals, hunt.threat, draws, self.draws)
-        self.predicted[rows, : effort.rivals] = gains
-        promise = (self.predicted / (self.gap - self.noise).clamp_min(1e-30)).nan_to_num(1) * among[:, None]
+        promise = self.estimate(rows, slice(effort.rivals)) * among[:, None]
         first = torch.zeros_like(self.tried).scatter_(1, promise.argmax(1, keepdim=True), among[:, None])
         self.glance(first & ~hunt.broken[:, None], effort)
         reach = 1 + LEAST_REACH + effort.reach * (self.bend * first).sum(1, keepdim=True)
