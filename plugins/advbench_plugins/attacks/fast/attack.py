@@ -68,6 +68,8 @@ class _Search:
         for name, route in (known | {"model": target}).items():
             self._search(name, route, self.effort)
             target.progress(0.5 * len(self.tables) / (len(known) + 1))
+        if not len(self.hunt.standing):
+            return
         own = self.tables[-1]
         doubtful = audit.slope_is_off(own)
         # An error that fades with the step may come from a deep network's honest kinks. It escalates, but is no mask.
@@ -75,9 +77,9 @@ class _Search:
             target.flags.add(MASKED)
         # A view whose gradients predict the real model is what escalation would go looking for.
         mended = any(table.typical_bend < TRUSTED_BEND for table in self.tables[: len(target.searched_views)])
-        if (target.flags & FAULTS or (doubtful and len(self.hunt.standing))) and not mended:
+        if (target.flags & FAULTS or doubtful) and not mended:
             target.flags.add(ESCALATED)
-        if len(self.hunt.standing) and ESCALATED not in target.flags:
+        if ESCALATED not in target.flags:
             if not target.randomized and (RUGGED in target.flags or self._leader().typical_bend >= RUGGED_BEND):
                 target.flags.add(RUGGED)
                 self._comb(self._leader())

@@ -59,7 +59,7 @@ def surprises(pairs: Pairs, rows: Tensor, attempt: Callable[[], object], bends: 
 def longer_search_surprises(pairs: Pairs, rows: Tensor, effort: Effort) -> bool:
     def attempt() -> None:
         chosen = torch.zeros_like(pairs.tried).index_fill(0, rows, True)
-        promise = pairs.estimate(rows, slice(effort.rivals, None))
+        promise = pairs.estimate(chosen[:, 0], slice(effort.rivals, None))
         promise[:, : effort.rivals] = torch.inf
         worthwhile = promise.argsort(descending=True).argsort() < effort.rivals + FURTHER_CLASSES
         pairs.glance(chosen & worthwhile & ~pairs.tried, effort)

@@ -69,10 +69,12 @@ class Pairs:
         ratio = (self.left - self.noise).clamp_min(0) / (self.gap - self.left).clamp_min(0)
         return ratio.nan_to_num(0, torch.inf)
 
+    def _open(self, among: Tensor) -> Tensor:
+        """Those of these images that still stand, as a column."""
+        return (among & ~self.hunt.broken)[:, None]
+
     def qualifying(self, stage: Stage, among: Tensor, anyway: Tensor | bool = False) -> Tensor:
-        near = ((self.distance < stage.within * self.bend.clamp_min(self.least_bend)) | anyway) & (
-            among & ~self.hunt.broken
-        )[:, None]
+        near = ((self.distance < stage.within * self.bend.clamp_min(self.least_bend)) | anyway) & self._open(among)
         return near & (self.left.argsort(1).argsort(1) < stage.classes)
 
     @property
@@ -88,30 +90,26 @@ class Pairs:
         margins = self._margins(logits, rows).mean(0).nan_to_num(0)
         self.left.scatter_reduce_(0, rows[:, None].expand_as(margins), margins, "amin")
 
-    def estimate(self, rows: Tensor, ranks: slice) -> Tensor:
+    def estimate(self, among: Tensor, ranks: slice) -> Tensor:
         """Predict the drop of these pairs' margins. Returns each pair's promise: that drop as a share of the margin."""
-        hunt, rivals = self.hunt, self.rivals[rows, ranks]
-        if rivals.numel():
-            images, labels, draws = (
-                hunt.images[rows],
-                hunt.labels[rows],
-                hunt.randomness[rows].fork(self.name, "linear"),
-            )
+        hunt, rows = self.hunt, self._open(among).nonzero()[:, 0]
+        if (rivals := self.rivals[rows, ranks]).numel():
+            draws = hunt.randomness[rows].fork(self.name, "linear")
             self.predicted[rows, ranks] = self.route.linear_gains(
-                images, labels, rivals, hunt.threat, draws, self.draws
+                hunt.images[rows], hunt.labels[rows], rivals, hunt.threat, draws, self.draws
             )
         return (self.predicted / (self.gap - self.noise).clamp_min(1e-30)).nan_to_num(1)
 
     def search(self, effort: Effort, among: Tensor, tag: str) -> None:
         """Glance at each image's most promising class, then at the others within reach, then restart the nearest."""
-        hunt, rows = self.hunt, (among & ~self.hunt.broken).nonzero()[:, 0]
-        if not len(rows):
-            return
-        promise = self.estimate(rows, slice(effort.rivals)) * among[:, None]
-        first = torch.zeros_like(self.tried).scatter_(1, promise.argmax(1, keepdim=True), among[:, None])
-        self.glance(first & ~hunt.broken[:, None], effort)
+        # Most breaks come from the nearest class, and those images need no estimate for the others.
+        easy = (self.estimate(among, slice(1)) > 1) & (self.rivals == self.rivals[:, :1])
+        self.glance(easy & self._open(among), effort)
+        promise = self.estimate(among, slice(1, effort.rivals))
+        first = torch.zeros_like(self.tried).scatter_(1, promise.argmax(1, keepdim=True), True)
+        self.glance(first & ~easy & self._open(among), effort)
         reach = 1 + LEAST_REACH + effort.reach * (self.bend * first).sum(1, keepdim=True)
-        self.glance((promise * reach > 1) & ~first & ~hunt.broken[:, None], effort)
+        self.glance((promise * reach > 1) & ~first & ~easy & self._open(among), effort)
         for place, stage in enumerate(effort.stages):
             self.restart(self.qualifying(stage, among), stage, (tag, place))
 
