@@ -5,22 +5,16 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
-
 from advbench.leaderboard import publish
 from advbench.leaderboard.boards import update_all_boards
-from made_up_runs import add_attack, make_run
+from made_up_runs import add_random_rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--n", type=int, default=10_000, help="test images in each row")
-    options, generator = parser.parse_args(), np.random.default_rng(0)
-
-    def add_row(out, place):
-        scores = (generator.random(options.n) < generator.uniform(0.2, 0.7)).astype(int).tolist()
-        add_attack(make_run(out, f"defense{place}", options.n), scores)
+    options = parser.parse_args()
 
     def timed(what, work):
         began = time.perf_counter()
@@ -29,12 +23,11 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder)
-        for place in range(options.rows):
-            add_row(out, place)
+        add_random_rows(out, range(options.rows), options.n)
         timed(
             f"Derive {options.rows:,} rows of {options.n:,} images from their records", lambda: update_all_boards(out)
         )
-        add_row(out, options.rows)
+        add_random_rows(out, [options.rows], options.n)
         timed("Add one row", lambda: update_all_boards(out))
         timed("Publish the tables", lambda: publish(out=out, formats=["markdown", "latex", "robustbench"]))
         timed("Publish everything", lambda: publish(out=out))

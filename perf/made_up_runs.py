@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import numpy as np
+
 from advbench.records import CLEAN, RunFolder
 from advbench.storage import FORMAT_VERSION, slug
 
@@ -58,3 +60,10 @@ def add_attack(run, scores, attack="fast", suite="fast", ranks=True, version="1-
     record = {"suite": suite, "columns": {attack: name}, "options": list(options), "command": "advbench run"}
     _write(run.path / "suites" / f"{slug(suite)}-{slug(attack)}-{len(options)}.json", record)
     return run
+
+
+def add_random_rows(out, places, n):
+    for place in places:
+        generator = np.random.default_rng(place)
+        scores = (generator.random(n) < generator.uniform(0.2, 0.7)).astype(int).tolist()
+        add_attack(make_run(out, f"defense{place}", n), scores)
