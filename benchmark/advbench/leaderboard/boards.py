@@ -24,10 +24,6 @@ def board_of(row: Row) -> str:
     return board_name(row["dataset"], row["norm"], row["eps"], row["suite"])
 
 
-def board_path(out: Path, dataset: str, threat: "Threat", suite: str = OVERALL) -> Path:
-    return out / "leaderboards" / f"{board_name(dataset, threat.norm, threat.eps, suite)}.csv"
-
-
 def board_files(folder: Path, prefix: str = "") -> list[Path]:
     """The CSV files in a folder, less editors' and spreadsheets' scratch files."""
     found = folder.glob(f"{glob.escape(prefix)}*.csv")

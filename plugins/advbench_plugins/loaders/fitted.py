@@ -23,8 +23,6 @@ class Fitted(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.preprocessing = model, preprocessing
-        # Plain values, unlike a dataclass, count toward the model's identity.
-        self.geometry = repr(preprocessing)
         self.register_buffer("mean", torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
 
