@@ -18,8 +18,8 @@ from toy_training import TRAININGS, defense, few_fashion_images, registry
 CHEAP = ("--attack", "pgd_eot", "--n", "8")
 
 
-@pytest.mark.parametrize("recipe", ["paper", "authors"])
-def test_every_defense_trains_by_both_published_recipes(recipe):
+@pytest.mark.parametrize("recipe", ["paper", "authors", "quick"])
+def test_every_defense_trains_by_each_named_recipe(recipe):
     shortened = "--epochs", 1, "--set", "recipe.validation=4"
     result = cli("train", "--defense", "all", "--recipe", recipe, *shortened, *few_fashion_images(12))
     assert result.exit_code == 0, result.stderr
@@ -27,7 +27,7 @@ def test_every_defense_trains_by_both_published_recipes(recipe):
     assert [model["defense"] for model in models] == TRAININGS
     assert {model["recipe"][0] for model in models} == {recipe}
     options = models[TRAININGS.index("pgd_at")]["defense_options"]
-    assert options == {"paper": {"steps": 7, "step_size": 1.25}, "authors": {"steps": 10, "step_size": 0.25}}[recipe]
+    assert options == ({"steps": 7, "step_size": 1.25} if recipe == "paper" else {"steps": 10, "step_size": 0.25})
 
 
 def test_the_row_says_that_extra_images_were_used():
