@@ -30,6 +30,13 @@ def test_every_defense_trains_by_each_named_recipe(recipe):
     assert options == ({"steps": 7, "step_size": 1.25} if recipe == "paper" else {"steps": 10, "step_size": 0.25})
 
 
+def test_the_quick_recipe_suits_the_demo():
+    (row,) = run_rows(
+        "--defense", "nfgsm", "--recipe", "quick", "--preset", "demo", "--epochs", 2, "--attack", "pgd_eot"
+    )
+    assert row["worst"] > 40
+
+
 def test_the_row_says_that_extra_images_were_used():
     np.savez("more.npz", images=np.zeros((5, 28, 28), np.uint8), labels=np.arange(5))
     common = "--defense", "fbf", "--epochs", 1, *CHEAP, *few_fashion_images(64)

@@ -1,8 +1,20 @@
 """Three scales of experiment, and the recipes that give every defense the same short budget."""
 
+from dataclasses import replace
+
 from advbench import Preset, Recipe, hookimpl
 
 NARROW_SURROGATES = {"vgg11": "vgg11-w16", "resnet18": "resnet18-w16"}
+QUICK = Recipe(
+    "quick",
+    epochs=8,
+    lr=0.2,
+    schedule=((0, 0), (0.15, 1), (1, 0)),
+    nesterov=True,
+    weight_decay=2e-3,
+    augment=False,
+    description="8 epochs, no augmentation: with nfgsm, the most robust small CNN for its training time",
+)
 
 
 @hookimpl
@@ -46,14 +58,7 @@ def advbench_recipes() -> list[Recipe]:
     return [
         Recipe("demo", epochs=10, batch_size=64, lr=0.05, description="10 epochs, cyclic rate up to 0.05"),
         Recipe("small", epochs=10, batch_size=128, lr=0.1, description="10 epochs, cyclic rate up to 0.1"),
-        Recipe(
-            "quick",
-            epochs=8,
-            lr=0.2,
-            schedule=((0, 0), (0.15, 1), (1, 0)),
-            nesterov=True,
-            weight_decay=2e-3,
-            augment=False,
-            description="8 epochs, no augmentation: with nfgsm, the most robust small CNN for its training time",
-        ),
+        QUICK,
+        # LeNet has no BatchNorm, and the higher rate kills its ReLUs.
+        replace(QUICK, name="quick/fashion-mini", lr=0.05, batch_size=64, description="The same, at the demo's rate"),
     ]
