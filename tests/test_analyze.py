@@ -8,10 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
 from torch import nn
 
 import advbench
+from advbench_plugins.analyses.drawing import legend
 from advbench_plugins.analyses.gaussian_filter import split_errors
 from support import QUICK, cli, linear_problem, needs_shared, public_images, public_model, run_rows
 
@@ -196,6 +198,18 @@ def test_sanity_asks_for_more_draws_where_noise_drowns_the_gradient():
 @needs_shared
 def test_sanity_passes_resnet2b():
     assert not failures(verdicts_of(public_model("resnet2b"), *public_images("cifar10", 64), 2 / 255))
+
+
+@pytest.mark.parametrize("letters", [3, 30, 45, 80])
+def test_a_legend_of_long_names_stays_in_its_figure(letters):
+    figure = Figure((8, 4), layout="constrained")
+    axes = figure.subplots()
+    for seed in range(6):
+        axes.plot([0, 1], label=f"{seed} " + ("phaseat.detach_phase=true " * 4)[:letters])
+    legend(figure, axes)
+    figure.draw_without_rendering()
+    box = figure.legends[0].get_window_extent()
+    assert 0 <= box.x0 < box.x1 <= figure.bbox.x1
 
 
 def test_appendix_d_recipes_drop_the_rate_where_the_paper_does():

@@ -49,7 +49,10 @@ def panels(figure: "FigureBase", count: int, columns: int) -> list["Axes"]:
 def legend(figure: "Figure", axes: "Axes") -> None:
     # The names are passed by hand, because matplotlib otherwise hides those that start with an underscore.
     lines = axes.get_lines()
-    figure.legend(lines, [str(line.get_label()) for line in lines], loc="outside lower center", ncols=3, frameon=False)
+    names = [str(line.get_label()) for line in lines]
+    # An inch holds about 13 letters, and a line's sample takes the room of 7.
+    fitting = int(13 * figure.get_figwidth() / (7 + max(map(len, names))))
+    figure.legend(lines, names, loc="outside lower center", ncols=min(3, max(1, fitting)), frameon=False)
 
 
 def centred(index: int, size: int) -> int:
