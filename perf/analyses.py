@@ -8,35 +8,31 @@
 
 import argparse
 import resource
-import time
-from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 import advbench
+from advbench.runs.planning import plan
 from advbench_plugins.analyses.convolution import Convolution
 from advbench_plugins.analyses.fourier_map import FourierMap
 from advbench_plugins.analyses.gaussian_filter import Neighbourhood, low_part
 from advbench_plugins.attacks.fourier import lattice, patterns
-
-
-def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    began = time.perf_counter()
-    result = work()
-    return time.perf_counter() - began, result
+from cases import timed
 
 
 def spectrum(_options: argparse.Namespace) -> None:
     layer = Convolution.of(torch.nn.Conv2d(64, 64, 3, padding=1))
     for vectors in (False, True):
-        seconds = min(timed(lambda vectors=vectors: layer.svd((32, 32), vectors=vectors))[0] for _ in range(2))
+        seconds = min(timed(partial(layer.svd, (32, 32), vectors=vectors))[0] for _ in range(2))
         print(f"spectrum, values {'and vectors' if vectors else 'only'}: {seconds:.2f} s")
 
 
 def fourier_map(options: argparse.Namespace) -> None:
-    (experiment,) = advbench.plan(advbench.Request(model=options.model, dataset="cifar10", n=options.n, device="cpu"))
-    model, (images, labels) = experiment.subject.module, experiment.test_set.batch(range(options.n))
+    (experiment,) = plan(advbench.Request(model=options.model, dataset="cifar10", n=options.n, device="cpu"))
+    model, (images, labels) = experiment.model.module, experiment.test_set.batch(range(options.n))
     threat, frequencies = experiment.threats[0], lattice((32, 32), 1024)[0]
 
     @torch.no_grad()
@@ -57,9 +53,8 @@ def fourier_map(options: argparse.Namespace) -> None:
         return advbench.analyze_model(FourierMap.name, model, images, labels, threat.eps, device="cpu", **settings)
 
     whole_map(options={"fourier-map.frequencies": 1})
-    advbench.Target.logits = clocked
-    seconds, findings = timed(whole_map)
-    advbench.Target.logits = forward
+    with patch.object(advbench.Target, "logits", clocked):
+        seconds, findings = timed(whole_map)
     plain, ratios = timed(plain_loop)
     gap = (findings.table["fool_ratio"] - ratios).abs().max()
     print(f"map of {options.n} images: {seconds:.2f} s, of which {sum(inside) / seconds:.0%} is forward passes")

@@ -6,6 +6,7 @@ Cross-entropy spends a small network's capacity on images that it will never cla
 from pathlib import Path
 
 from safetensors.torch import load_file
+from torch import Tensor, nn
 
 import advbench
 
@@ -15,11 +16,11 @@ class Bounded(advbench.Defense):
     start: str = ""
     power: float = 0.7
 
-    def prepare(self, model, training_set):
+    def prepare(self, model: nn.Module, training_set: advbench.ImageSet) -> None:
         model.load_state_dict(load_file(Path(self.start, "weights.safetensors")))
 
-    def loss(self, model, batch):
-        def log_chance(images):
+    def loss(self, model: nn.Module, batch: advbench.Batch) -> Tensor:
+        def log_chance(images: Tensor) -> Tensor:
             return model(images).log_softmax(1).gather(1, batch.labels[:, None])
 
         adversarial = advbench.perturb(lambda images: -log_chance(images).sum(), batch.images, batch.threat, [1.5])
@@ -27,5 +28,5 @@ class Bounded(advbench.Defense):
 
 
 @advbench.hookimpl
-def advbench_defenses():
+def advbench_defenses() -> list[type[advbench.Defense]]:
     return [Bounded]

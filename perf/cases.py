@@ -2,15 +2,20 @@
 
 import argparse
 import shutil
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 import advbench
 from advbench import Request
-from advbench.storage import cache_folder
+from advbench.base.storage import cache_folder
+from advbench.runs.planning import plan
 
 PLUGIN = (str(Path(__file__).with_name("bounded_loss.py")),)
 PUBLIC = {
@@ -44,17 +49,17 @@ class Case:
     eps: float
 
     @property
-    def arguments(self):
+    def arguments(self) -> tuple[nn.Module, Tensor, Tensor, str, float]:
         return self.model, self.images, self.labels, self.norm, self.eps
 
-    def evaluate(self, model=None, **options):
+    def evaluate(self, model: Any = None, **options: Any) -> advbench.Report:
         device = self.images.device
         return advbench.evaluate(
             model or self.model, self.images, self.labels, self.eps, self.norm, device=device, **options
         )
 
 
-def parser(description, default_cases):
+def parser(description: str | None, default_cases: Iterable[str]) -> argparse.ArgumentParser:
     arguments = argparse.ArgumentParser(description=description)
     arguments.add_argument(
         "cases", nargs="*", default=list(default_cases), help="case names, or trained models' folders"
@@ -66,7 +71,7 @@ def parser(description, default_cases):
     return arguments
 
 
-def _trained(name, request):
+def _trained(name: str, request: Request) -> Path:
     """Kept by name, so that an edit to a defense does not discard the stored reference verdicts."""
     folder = cache_folder() / "perf" / name
     if not folder.exists():
@@ -77,7 +82,7 @@ def _trained(name, request):
     return folder
 
 
-def load(name, options):
+def load(name: str, options: argparse.Namespace) -> Case:
     if name in PUBLIC:
         if not options.zoo:
             raise SystemExit(f"{name} is a public checkpoint. Give --zoo FILE.py, with a function of that name.")
@@ -87,18 +92,22 @@ def load(name, options):
         request = Request(model=str(_trained(name, made)), norm=made.norm, n=made.n, plugin=PLUGIN)
     else:
         request = Request(model=name)
-    (experiment,) = advbench.plan(replace(request, n=options.n or request.n, device=options.device))
+    (experiment,) = plan(replace(request, n=options.n or request.n, device=options.device))
     images, labels = experiment.test_set.batch(range(len(experiment.test_set)), experiment.device)
     threat = experiment.threats[0]
-    return Case(
-        Path(name).name, experiment.subject.module.to(experiment.device), images, labels, threat.norm, threat.eps
-    )
+    return Case(Path(name).name, experiment.model.module.to(experiment.device), images, labels, threat.norm, threat.eps)
 
 
-def print_line(*cells):
+def print_line(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
-def print_header(*cells):
+def print_header(*cells: object) -> None:
     print_line(*cells)
     print("|---" * len(cells) + "|")
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    began = time.perf_counter()
+    result = work()
+    return time.perf_counter() - began, result

@@ -1,19 +1,20 @@
 """`fast` beside pyautoattack, PGD-50 and Constraint Relaxation. Each cell is accuracy / passes per image / time."""
 
+import argparse
 import statistics
 
 import torch
 
-from cases import PUBLIC, TRAINED, load, parser, print_header, print_line
+from cases import PUBLIC, TRAINED, Case, load, parser, print_header, print_line
 from peers import ConstraintRelaxation, pgd
 from reference import autoattack, measure, measure_ours
 
 
-def compare(case, options):
+def compare(case: Case, options: argparse.Namespace) -> tuple[float, float | None]:
     model, images, labels, norm, eps = case.arguments
     ours, flags = measure_ours(lambda: case.evaluate(options={"fast.budget": options.budget}, seed=options.seed))
     reference = autoattack(*case.arguments, fresh=options.fresh)
-    others = ["", ""]
+    others: list[object] = ["", ""]
     if not options.no_peers:
         torch.manual_seed(0)
         others[0] = measure(lambda: pgd(*case.arguments), model, images, labels)

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 PERF = Path(__file__).resolve().parent
@@ -21,23 +22,23 @@ TRAINING = {
 }
 
 
-def steps(out, rehearse):
+def steps(out: Path, rehearse: bool) -> dict[str, Callable[[], list[str]]]:
     python, run = [sys.executable], [sys.executable, "-m", "advbench", "run", "--out", str(out)]
     tiny = ["--epochs", "1", "--n", "8"] if rehearse else []
     paper = ["--preset", "demo" if rehearse else "paper"]
     train_fbf = [*python, "-m", "advbench", "train", "--out", str(out), "--defense", "fbf", *paper, *tiny[:2]]
     count = "8" if rehearse else "1000"
 
-    def speed():
+    def speed() -> list[str]:
         folder = subprocess.run(train_fbf, capture_output=True, text=True, check=True).stdout.strip()
         return [*python, str(PERF / "fast.py"), folder, "--n", count, "--fresh"]
 
-    tests = [*python, "-m", "pytest", "-q", str(PERF.parent / "tests" / ("test_threat.py" if rehearse else ""))]
+    tests = [*python, "-m", "pytest", "-q", str(PERF.parent / "tests" / ("threats" if rehearse else ""))]
     demo = [*run, "--preset", "demo", "--defense", "fbf,phaseat" if rehearse else "all", *tiny]
     return {
         "tests": lambda: tests,
         **{
-            f"demo-{suite}": lambda suite=suite: [*demo, "--suite", suite]
+            f"demo-{suite}": [*demo, "--suite", suite].copy
             for suite in ("fast", "whitebox", "blackbox", "fourier", "standard")
         },
         "headline-fast": lambda: [*run, *paper, "--defense", "phaseat,fbf", *tiny],
@@ -58,12 +59,14 @@ def steps(out, rehearse):
     }
 
 
-def attempt(name, command, out, seconds):
+def attempt(name: str, command: list[str], out: Path, seconds: float) -> bool:
     log = out / "logs" / f"{name}.log"
     log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a") as file:
         try:
-            status = subprocess.run(command, stdout=file, stderr=file, timeout=seconds, check=False).returncode
+            status: int | str = subprocess.run(
+                command, stdout=file, stderr=file, timeout=seconds, check=False
+            ).returncode
         except subprocess.TimeoutExpired:
             status = "unfinished"
     print(f"{name}: {'done' if status == 0 else status}", flush=True)
@@ -72,7 +75,7 @@ def attempt(name, command, out, seconds):
     return status == 0
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("steps", nargs="*")
@@ -88,7 +91,9 @@ def main():
             left.remove(name)
     small = shutil.ignore_patterns("report", "cache", "models", "model", "images", ".*")
     shutil.copytree(out, out / "report", ignore=small, dirs_exist_ok=True)
-    sys.exit(f"Still to do: {', '.join(left)}" if left else print("All is done."))
+    if left:
+        sys.exit(f"Still to do: {', '.join(left)}")
+    print("All is done.")
 
 
 if __name__ == "__main__":

@@ -11,10 +11,10 @@ HELD_OUT = 5000
 
 
 @advbench.hookimpl
-def advbench_datasets():
+def advbench_datasets() -> list[advbench.Dataset]:
     [cifar10] = [dataset for dataset in datasets.advbench_datasets() if dataset.name == "cifar10"]
 
-    def load(split, preprocessing):
+    def load(split: str, preprocessing: advbench.Preprocessing | None) -> advbench.ImageSet:
         whole = cifar10.load("train", preprocessing)
         rows = torch.arange(len(whole))
         return whole.subset(rows[-HELD_OUT:] if split == "test" else rows[:-HELD_OUT])

@@ -1,9 +1,13 @@
 """`fast` on masked models, with no view, beside what the bare model's adversarial images achieve on them."""
 
 import time
+from pathlib import Path
 
+import advbench
 from cases import load, parser, print_header, print_line
-from masks import MASKS, accuracy
+
+_masks = advbench.import_file(Path(__file__).parents[1] / "tests" / "helpers" / "masks.py")
+MASKS, accuracy = _masks.MASKS, _masks.accuracy
 
 if __name__ == "__main__":
     arguments = parser(__doc__, ["resnet2b"])

@@ -6,6 +6,7 @@ A candidate is "DEFENSE RECIPE [NAME.option=value ...]". It trains on 45,000 ima
 import argparse
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import advbench
 from cases import print_header, print_line
@@ -30,7 +31,7 @@ CANDIDATES = [
 ]
 
 
-def measure(candidate):
+def measure(candidate: str) -> dict[str, Any]:
     defense, recipe, *settings = candidate.split()
     with TemporaryDirectory() as out:
         request = advbench.Request(

@@ -11,45 +11,49 @@ computes the weights' gradients, as FBF's and PGD-AT's scripts do. The images ar
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from PIL import Image
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from advbench import Batch, Recipe, Threat
+from advbench import Batch, Recipe
+from advbench.base.hardware import describe_machine, pick_device
 from advbench.data.image_set import ArrayImages
-from advbench.hardware import describe_machine, pick_device
-from advbench.registry import Registry
+from advbench.plugins.registry import Registry
 from advbench.training.passes import FastPasses
 from advbench.training.trainer import Trainer, Training
+from advbench_plugins.threats import Linf
 
-SHAPE, CLASSES, THREAT = (3, 32, 32), 10, Threat("linf", 8 / 255)
+SHAPE, CLASSES, THREAT = (3, 32, 32), 10, Linf(8 / 255)
 JOBS = ["small-cnn,128,10", "preact-resnet18,64,1"]
 REGISTRY = Registry(())
 
 
 class Pictures(Dataset):
-    def __init__(self, images):
+    def __init__(self, images: ArrayImages) -> None:
         self.pixels, self.labels = images.images.permute(0, 2, 3, 1).contiguous().numpy(), images.labels.tolist()
         steps = [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
         self.transform = transforms.Compose(steps)
 
-    def __len__(self):
+    def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, row):
+    def __getitem__(self, row: int) -> tuple[Tensor, int]:
         return self.transform(Image.fromarray(self.pixels[row])), self.labels[row]
 
 
 class Stopwatch:
     """Call it after each step. The first step warms up, and only the first and the last wait for the device."""
 
-    def __init__(self, steps, device, clock):
-        self.steps, self.device, self.clock, self.done, self.marks = steps, device, clock, 0, []
+    def __init__(self, steps: int, device: torch.device, clock: Callable[[], float]) -> None:
+        self.steps, self.device, self.clock, self.done = steps, device, clock, 0
+        self.marks: list[float] = []
 
-    def __call__(self, _progress=None):
+    def __call__(self, _progress: float = 0) -> None:
         if self.done in (0, self.steps):
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)
@@ -57,11 +61,11 @@ class Stopwatch:
         self.done += 1
 
     @property
-    def milliseconds(self):
+    def milliseconds(self) -> float:
         return 1000 * (self.marks[1] - self.marks[0]) / self.steps
 
 
-def training_of(name, arch, size, steps):
+def training_of(name: str, arch: str, size: int, steps: int) -> Training:
     count = size * (steps + 1)
     images = ArrayImages(
         torch.randint(256, (count, *SHAPE), dtype=torch.uint8), torch.randint(CLASSES, (count,)), CLASSES
@@ -71,23 +75,24 @@ def training_of(name, arch, size, steps):
     return Training(name, REGISTRY.get("defenses", name)(), build, images, None, True, recipe, THREAT, 0)
 
 
-def run_ours(training, watch, compile_it):
+def run_ours(training: Training, watch: Stopwatch, compile_it: bool) -> float:
     trainer = Trainer(training, watch.device)
     if compile_it:
-        trainer.passes = FastPasses((*(name for name in trainer.speedups if name == "bfloat16"), "compile"))
+        trainer.passes = FastPasses((*trainer.speedups, "compile"))
     trainer.take_steps(watch)
     return watch.milliseconds
 
 
-def run_plain(training, watch):
+def run_plain(training: Training, watch: Stopwatch) -> float:
     device, defense, recipe = watch.device, training.defense, training.recipe
     model = defense.wrap(training.build_network()).to(device).train()
     defense.prepare(model, training.images)
     optimizer = torch.optim.SGD(model.parameters(), recipe.lr, recipe.momentum, weight_decay=recipe.weight_decay)
+    assert isinstance(training.images, ArrayImages)
     pinned = device.type == "cuda"
     loader = DataLoader(Pictures(training.images), recipe.batch_size, shuffle=True, num_workers=2, pin_memory=pinned)
 
-    def update(compute_loss):
+    def update(compute_loss: Callable[[], Tensor]) -> None:
         loss = compute_loss()
         optimizer.zero_grad()
         loss.backward()
@@ -102,7 +107,7 @@ def run_plain(training, watch):
     return watch.milliseconds
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device")
     parser.add_argument("--defense", help="A,B (default: all that train)")
@@ -119,7 +124,7 @@ def main():
     print(describe_machine(device))
 
     for job in options.job or JOBS:
-        arch, size, steps = (int(part) if part.isdecimal() else part for part in job.split(","))
+        arch, (size, steps) = job.split(",")[0], map(int, job.split(",")[1:])
         print(f"\n{arch}, {steps} batches of {size} after one to warm up\n")
         print("| Defense | Plain (ms a batch) | Ours (ms a batch) | Speed-up |\n|---|---|---|---|")
         for name in options.defense.split(",") if options.defense else trainings:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from advbench import write_npz
+from advbench.data.npz import write_npz
 from advbench_plugins.datasets import FASHION_MINI
 
 
-def read_idx(path, header_bytes):
+def read_idx(path: Path, header_bytes: int) -> np.ndarray:
     return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
 
 

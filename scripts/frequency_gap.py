@@ -14,4 +14,4 @@ for epoch, rows in table.groupby("epoch"):
     print(f"epoch {epoch}: {baseline} {base.mean():.3f}")
     for model, own in errors.items():
         low, high = ttest_ind(own, base, equal_var=False).confidence_interval()
-        print(f"  {model}: {own.mean() - base.mean():+.3f} ({low:+.3f} to {high:+.3f})")
+        print(f"  {model!s}: {own.mean() - base.mean():+.3f} ({low:+.3f} to {high:+.3f})")

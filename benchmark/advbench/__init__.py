@@ -1,42 +1,29 @@
 """Train a defense, attack it, publish the table.
 
-This module is the public API, and all that a plugin may import. Names load on first use, because importing torch takes
-seconds and `advbench --help` must not wait for it. Each of the modules below lists its public names in `__all__`.
+This module is the public API, and all that a plugin may import. The names in public.py load on first use, because
+importing torch takes seconds and `advbench --help` must not wait for it.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import pluggy
+from pluggy import HookimplMarker
 
-from advbench.errors import InputError as InputError
-from advbench.errors import PluginError as PluginError
-from advbench.errors import TrainingError as TrainingError
+from advbench.base.errors import InputError as InputError
+from advbench.base.errors import PluginError as PluginError
+from advbench.base.errors import TrainingError as TrainingError
+
+hookimpl = HookimplMarker("advbench")
 
 if TYPE_CHECKING:
-    from advbench.analysis import *  # noqa: F403
-    from advbench.api import *  # noqa: F403
-    from advbench.data import *  # noqa: F403
-    from advbench.evaluation import *  # noqa: F403
-    from advbench.evidence import *  # noqa: F403
-    from advbench.leaderboard import *  # noqa: F403
-    from advbench.runs import *  # noqa: F403
-    from advbench.training import *  # noqa: F403
+    from advbench.public import *  # noqa: F403
+else:
 
-hookimpl = pluggy.HookimplMarker("advbench")
-
-_PUBLIC_MODULES = ("data", "evaluation", "training", "api", "runs", "analysis", "leaderboard", "evidence")
-
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        if not name.startswith("_"):
-            for module in (import_module(f"advbench.{part}") for part in _PUBLIC_MODULES):
-                if name in module.__all__:
-                    globals()[name] = getattr(module, name)
-                    return globals()[name]
-        raise AttributeError(f"module 'advbench' has no attribute {name!r}")
+    def __getattr__(name: str) -> object:
+        if name.startswith("_") or not hasattr(public := import_module("advbench.public"), name):
+            raise AttributeError(f"module 'advbench' has no attribute {name!r}")
+        return getattr(public, name)
 
     def __dir__() -> list[str]:
-        lazy = [name for part in _PUBLIC_MODULES for name in import_module(f"advbench.{part}").__all__]
-        return sorted({*globals(), *lazy})
+        lazy = [name for name in vars(import_module("advbench.public")) if not name.startswith("_")]
+        return ["InputError", "PluginError", "TrainingError", "hookimpl", *lazy]

@@ -59,6 +59,6 @@ def advbench_recipes() -> list[Recipe]:
         Recipe("demo", epochs=10, batch_size=64, lr=0.05, description="10 epochs, cyclic rate up to 0.05"),
         Recipe("small", epochs=10, batch_size=128, lr=0.1, description="10 epochs, cyclic rate up to 0.1"),
         QUICK,
-        # LeNet has no BatchNorm, and the higher rate kills its ReLUs.
-        replace(QUICK, name="quick/fashion-mini", lr=0.05, batch_size=64, description="The same, at the demo's rate"),
+        # Without BatchNorm or the like, the higher rate kills the ReLUs.
+        replace(QUICK, name="quick/unnormalised", lr=0.05, batch_size=64, description="The same, at a lower rate"),
     ]

@@ -1,66 +1,66 @@
-"""Carry out an analysis, on what a request names or on a model in memory.
-
-The registry imports this package for the contract, so whatever imports the registry is imported here on first use.
-"""
+"""Carry out an analysis, on what a request names or on a model in memory."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from advbench.analysis.contract import Analysis
+from advbench.analysis.analyzed_model import AnalyzedModel
 from advbench.analysis.findings import Findings
-from advbench.analysis.specimen import Specimen
+from advbench.base.digests import digest
+from advbench.base.errors import InputError, require
+from advbench.base.hardware import pick_device
+from advbench.base.numbers import format_eps
+from advbench.base.randomness import preserving_global_state, seed_everything
+from advbench.base.storage import slug
 from advbench.data.image_set import ArrayImages
-from advbench.errors import InputError
-from advbench.hardware import pick_device
-from advbench.identity import digest
-from advbench.options import format_eps, require
-from advbench.randomness import preserving_global_state, seed_everything
-from advbench.records import RunFolder
-from advbench.storage import slug
-from advbench.threat import Threat
+from advbench.evaluation.attack import DEFAULT_SUITE
+from advbench.evaluation.evaluator import Evaluator
+from advbench.plugins.analysis import Analysis
+from advbench.plugins.registry import Registry
+from advbench.results.run_folder import RunFolder
+from advbench.runs.checks import check_output, check_writable, refuse_torchrun
+from advbench.runs.experiment import Experiment
+from advbench.runs.planning import plan
+from advbench.runs.recording import Recording
+from advbench.runs.request import Request
+from advbench.threats.threat import DEFAULT_NORM, Threat
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from advbench.runs.experiment import Experiment
-    from advbench.runs.request import Request
 
-
-def analyze(name: str, request: "Request") -> Findings:
+def analyze(name: str, request: Request) -> Findings:
     """Train or reuse each model, analyse it, and write a CSV and a PNG under `request.out`/analyses.
 
     Each model's run folders get a copy, which the site shows on their rows' pages.
     """
     import pandas as pd
 
-    from advbench.runs.checks import check_output, check_writable, refuse_torchrun
-    from advbench.runs.planning import plan
-
     refuse_torchrun()
     experiments, out = plan(request), Path(request.out).expanduser()
-    groups: dict[Analysis, list[Specimen]] = {}
+    groups: dict[Analysis, list[AnalyzedModel]] = {}
     shared = set.intersection(*(set(experiment.request.set) for experiment in experiments))
     for experiment in experiments:
         analysis = experiment.registry.configured("analyses", name, experiment.settings)
         _check_options(experiment, analysis)
         experiment.check()
         groups.setdefault(analysis, []).extend(
-            _specimen(experiment, threat, analysis, shared) for threat in experiment.threats
+            _analyzed(experiment, threat, analysis, shared) for threat in experiment.threats
         )
-    for analysis, specimens in groups.items():
-        analysis.check(specimens)
+    for analysis, models in groups.items():
+        analysis.check(models)
     check_output(experiments[0])
     check_writable(out / "analyses")
-    tables = [table for analysis, specimens in groups.items() for table in _measure(analysis, specimens)]
+    tables = [table for analysis, models in groups.items() for table in _measure(analysis, models)]
     findings = Findings(analysis, pd.concat(tables, ignore_index=True))
 
     shares: dict[Path, list[DataFrame]] = {}
-    for specimen, table in zip((each for group in groups.values() for each in group), tables, strict=True):
-        for folder in _run_folders(specimen, out):
+    for analyzed, table in zip((each for group in groups.values() for each in group), tables, strict=True):
+        for folder in _run_folders(analyzed, out):
             shares.setdefault(folder / "analyses" / slug(name), []).append(table)
     key = digest(asdict(request.anywhere()))[:8]
     stem = out / "analyses" / f"{slug(name)}-{slug(Path(request.model).name or request.defense)}-{key}"
@@ -78,7 +78,7 @@ def analyze_model(
     images: Any,
     labels: Any,
     eps: float | str = 8 / 255,
-    norm: str = "linf",
+    norm: str = DEFAULT_NORM,
     seed: int = 0,
     *,
     options: Mapping[str, Any] | None = None,
@@ -89,32 +89,36 @@ def analyze_model(
     device: str | torch.device | None = None,
 ) -> Findings:
     """Analyse a model in memory, on all the images given. The arguments are those of `evaluate`. Nothing is written."""
-    from advbench.registry import Registry
-    from advbench.runs.experiment import DEFAULT_SUITE
 
     with torch.inference_mode(False):
         registry = Registry(plugins)
         settings = registry.group_settings(options or {}, kinds=("analyses", "attacks"))
         analysis = registry.configured("analyses", name, settings)
-        specimen = Specimen(
+        analyzed = AnalyzedModel(
             getattr(model, "__name__", type(model).__name__),
-            Threat.parse(norm, eps),
+            registry.threat(norm, eps),
             ArrayImages.checked(images, labels),
             seed,
-            pick_device(device),
+            device := pick_device(device),
             experiment=None,
-            spare=lambda: None,
+            held_out=lambda: None,
             _model=lambda: model,
             _surrogate=lambda _search: surrogate,
             _searches=registry.searches(DEFAULT_SUITE, (), settings),
-            _registry=registry,
-            _bench_options={"batch_size": batch_size, "stand_ins": views},
+            _open=partial(
+                Evaluator,
+                seed=seed,
+                device=device,
+                batch_size=batch_size,
+                views=registry.all("views"),
+                given_views=views,
+            ),
         )
-        analysis.check([specimen])
-        return Findings(analysis, _measure(analysis, [specimen])[0])
+        analysis.check([analyzed])
+        return Findings(analysis, _measure(analysis, [analyzed])[0])
 
 
-def _check_options(experiment: "Experiment", analysis: Analysis) -> None:
+def _check_options(experiment: Experiment, analysis: Analysis) -> None:
     request, name = experiment.request, analysis.name
     require(analysis.takes_attacks or not (request.suite or request.attack), f"{name} takes no --suite or --attack.")
     require(request.executor == "local", "Analyses run on this machine only. Leave out --executor.")
@@ -123,7 +127,7 @@ def _check_options(experiment: "Experiment", analysis: Analysis) -> None:
         raise InputError(f"--set for {owner} has no effect, because the analysis {name} does not use {owner}.")
 
 
-def _specimen(experiment: "Experiment", threat: Threat, analysis: Analysis, shared: set[str]) -> Specimen:
+def _analyzed(experiment: Experiment, threat: Threat, analysis: Analysis, shared: set[str]) -> AnalyzedModel:
     """`shared` holds the settings of every experiment, which tell none apart and so stay out of titles."""
     request, images = experiment.request, experiment.test_set
     if request.n is None and analysis.default_n and len(images) > analysis.default_n:
@@ -135,42 +139,40 @@ def _specimen(experiment: "Experiment", threat: Threat, analysis: Analysis, shar
         f"eps={format_eps(threat.eps)}" if len(experiment.threats) > 1 else "",
         f"seed={experiment.seed}" if experiment.seed else "",
     ]
-    return Specimen(
+    return AnalyzedModel(
         " ".join(filter(None, words)),
         threat,
         images,
         experiment.seed,
         experiment.device,
         experiment,
-        spare=lambda: experiment.spare,
-        _model=lambda: experiment.subject.module,
-        _surrogate=lambda search: (subject := experiment.surrogate(search)) and subject.module,
+        held_out=lambda: experiment.held_out,
+        _model=lambda: experiment.model.module,
+        _surrogate=lambda search: (found := experiment.surrogate(search)) and found.module,
         _searches=experiment.searches,
-        _registry=experiment.registry,
-        _bench_options={"batch_size": request.batch_size},
+        _open=experiment.evaluator,
     )
 
 
-def _measure(analysis: Analysis, specimens: Sequence[Specimen]) -> list["DataFrame"]:
+def _measure(analysis: Analysis, models: Sequence[AnalyzedModel]) -> list["DataFrame"]:
     import pandas as pd
 
     tables = []
-    with preserving_global_state(specimens[0].device):
-        seed_everything(specimens[0].seed, specimens[0].device)
-        for specimen, rows in zip(specimens, analysis.measure_all(specimens), strict=True):
-            dataset = specimen.experiment.dataset.name if specimen.experiment else "the images given"
-            identity = {"model": specimen.title, "dataset": dataset, **asdict(specimen.threat), "seed": specimen.seed}
+    with preserving_global_state(models[0].device):
+        seed_everything(models[0].seed, models[0].device)
+        for analyzed, rows in zip(models, analysis.measure_all(models), strict=True):
+            dataset = analyzed.experiment.dataset.name if analyzed.experiment else "the images given"
+            identity = {"model": analyzed.title, "dataset": dataset, **analyzed.threat.record, "seed": analyzed.seed}
             tables.append(pd.DataFrame([{**identity, **row} for row in rows]))
     return tables
 
 
-def _run_folders(specimen: Specimen, out: Path) -> set[Path]:
+def _run_folders(analyzed: AnalyzedModel, out: Path) -> set[Path]:
     """The folder that `run` would use for the same options, and those of the same model on another number of images."""
-    from advbench.runs.recording import Recording
 
-    assert specimen.experiment is not None
-    recording = Recording(specimen.experiment, specimen.threat)
-    wanted = {**recording.identity, "model_key": recording.subject.key}
+    assert analyzed.experiment is not None
+    recording = Recording(analyzed.experiment, analyzed.threat)
+    wanted = {**recording.identity, "model_key": recording.model.key}
     del wanted["n"]
     same = (run for run in RunFolder.all_in(out) if all(run.record.get(name) == wanted[name] for name in wanted))
     return {recording.folder.path, *(run.path for run in same)}

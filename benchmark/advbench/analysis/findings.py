@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from advbench.analysis.contract import Analysis
-from advbench.storage import FORMAT_VERSION, write_bytes
+from advbench.base.storage import FORMAT_VERSION, write_bytes
+from advbench.leaderboard.board_file import as_text
+from advbench.plugins.analysis import Analysis
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -42,7 +43,6 @@ class Findings:
 
     def save(self, *stems: str | Path) -> None:
         """Write STEM.csv and STEM.png for each stem. The table goes first, so a faulty figure cannot lose it."""
-        from advbench.leaderboard.board_file import as_text
 
         table = _escaped(self.table, as_text)
         text = table.assign(format_version=FORMAT_VERSION).to_csv(index=False, lineterminator="\r\n")

@@ -8,8 +8,8 @@ from typing import Any
 
 import click
 
+from advbench.base.errors import InputError, TrainingError
 from advbench.cli import commands
-from advbench.errors import InputError, TrainingError
 
 
 class _Terminated(KeyboardInterrupt):

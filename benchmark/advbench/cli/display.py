@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from advbench.errors import InputError, TrainingError
+from advbench.base.errors import InputError, TrainingError
 
 
 @contextmanager
@@ -47,8 +47,8 @@ def print_table(
 
 
 def print_rows(rows: Sequence[Mapping[str, Any]]) -> None:
-    from advbench.leaderboard.board_file import attack_columns
-    from advbench.options import format_eps
+    from advbench.base.numbers import format_eps
+    from advbench.results.schema import attack_columns
 
     scores = ["clean", *attack_columns([dict(row) for row in rows]), "worst"]
 

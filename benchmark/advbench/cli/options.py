@@ -33,7 +33,7 @@ training_options = _together(
     click.option("--arch", metavar="NAME", help="The network to train."),
     click.option("--recipe", metavar="NAME", help="How to train it."),
     click.option("--epochs", type=int, metavar="N", help="Shorten or lengthen the recipe, keeping its shape."),
-    click.option("--norm", metavar="linf|l2", help="The threat's norm.  [default: linf]"),
+    click.option("--norm", metavar="NAME", help="The threat: see `advbench list threats`.  [default: linf]"),
     click.option("--eps", metavar="8/255", help="Its radius, or several.  [default: the data set's usual one]"),
     click.option("--train-eps", metavar="8/255", help="The radius to train at.  [default: a single --eps]"),
     click.option("--seed", metavar="0,1,2", help="One row for each.  [default: 0]"),
@@ -62,6 +62,20 @@ attack_options = _together(
     click.option("--suite", metavar="NAME", help="The attacks to run.  [default: fast]"),
     click.option("--attack", metavar="A,B@view", help="Particular attacks instead. Their rows go to the custom board."),
     click.option("--surrogate", metavar="SPEC", help="A model to transfer from, where none can be trained."),
+)
+
+
+# For the commands that load a run's model again. Their names are the fields of a Consent.
+consent_options = _together(
+    click.option("--model", metavar="SPEC", default="", help="The run's model, if its folder holds no checkpoint."),
+    click.option("--weights", metavar="FILE", default="", help="The checkpoint to load into the --model."),
+    click.option("--dataset", metavar="NAME|PATH", default="", help="The run's data, if it is not a named data set."),
+    click.option("--plugin", "plugins", metavar="FILE.py", multiple=True, help="A plugin file that the run needs."),
+    click.option(
+        "--trust", is_flag=True, help="Load whatever the record names. That runs its code: for your own runs."
+    ),
+    click.option("--device", metavar="D", default="", help="cpu, cuda and so on.  [default: cuda if there is one]"),
+    click.option("--batch-size", type=int, metavar="B", help="Images per pass."),
 )
 
 

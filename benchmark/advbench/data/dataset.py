@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from advbench.base.errors import InputError
+from advbench.base.storage import data_folder, locked
 from advbench.data.image_set import ImageSet
 from advbench.data.npz import read_npz, write_npz
 from advbench.data.preprocessing import Preprocessing
-from advbench.errors import InputError
-from advbench.storage import data_folder, locked
 
 HELD_OUT = "-held-out"
 

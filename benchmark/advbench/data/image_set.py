@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from advbench.errors import InputError
-from advbench.identity import tensor_digest
-from advbench.limits import MAX_CLASSES
+from advbench.base.digests import tensor_digest
+from advbench.base.errors import InputError
+from advbench.base.limits import MAX_CLASSES
 
 
 class ImageSet(ABC):

@@ -1,7 +1,7 @@
 """Images and labels in an `.npz`, under the names and in the layouts that people use."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
@@ -10,10 +10,10 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 import torch
 
+from advbench.base.errors import InputError
+from advbench.base.limits import opened_archive
+from advbench.base.storage import replacing
 from advbench.data.image_set import ArrayImages
-from advbench.errors import InputError
-from advbench.limits import opened_archive
-from advbench.storage import replacing
 
 IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
 LABEL_KEYS = ("labels", "label", "y", "targets", "arr_1")
@@ -38,8 +38,19 @@ def _opened(path: Path) -> Iterator[ZipFile]:
         ) from None
 
 
-def _members(archive: ZipFile, split: str) -> tuple[str, str] | None:
-    names = {name.removesuffix(".npy").lower(): name for name in archive.namelist()}
+def array_names(path: Path) -> list[str]:
+    with _opened(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist()]
+
+
+def read_arrays(path: Path, names: Sequence[str]) -> list[np.ndarray]:
+    with _opened(path) as archive:
+        members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+        return [np.lib.format.read_array(archive.open(members[name]), allow_pickle=False) for name in names]
+
+
+def _members(held: Sequence[str], split: str) -> tuple[str, str] | None:
+    names = {name.lower(): name for name in held}
     forms = (f"{split}_{{}}", f"{{}}_{split}") if split else ("{}",)
     images, labels = (
         next((names[form.format(key)] for key in keys for form in forms if form.format(key) in names), None)
@@ -50,18 +61,16 @@ def _members(archive: ZipFile, split: str) -> tuple[str, str] | None:
 
 def npz_splits(path: Path) -> list[str]:
     """Which of "train", "test" and "val" the file holds, under keys such as `x_train` or `test_images`."""
-    with _opened(path) as archive:
-        return [split for split in ("train", "test", "val") if _members(archive, split)]
+    return [split for split in ("train", "test", "val") if _members(array_names(path), split)]
 
 
 def read_npz(path: Path, split: str = "") -> ArrayImages:
     """`split` is one of `npz_splits`, or empty for the plain keys."""
-    with _opened(path) as archive:
-        members = _members(archive, split)
-        if members is None:
-            found = ", ".join(name.removesuffix(".npy") for name in archive.namelist()[:20]) or "nothing"
-            raise InputError(f"{path} holds {found}. It needs arrays named `images` and `labels`.")
-        images, labels = (np.lib.format.read_array(archive.open(name), allow_pickle=False) for name in members)
+    members = _members(held := array_names(path), split)
+    if members is None:
+        found = ", ".join(held[:20]) or "nothing"
+        raise InputError(f"{path} holds {found}. It needs arrays named `images` and `labels`.")
+    images, labels = read_arrays(path, members)
     if images.ndim not in (3, 4):
         raise InputError(f"{path} has images of shape {images.shape}. Give N×H×W, N×H×W×C or N×C×H×W.")
     checked = ArrayImages.checked(_channels_first(_as_bytes(images)), _as_indices(labels), str(path))

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from advbench.errors import InputError
+from advbench.base.errors import InputError
 
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic")
 

@@ -6,15 +6,18 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from advbench.options import Configurable, changed_options
-from advbench.randomness import Randomness
-from advbench.threat import Threat
+from advbench.base.options import Configurable, changed_options
+from advbench.base.randomness import Randomness
+from advbench.threats.threat import Threat
+
+DEFAULT_SUITE = "fast"
 
 
 class Attack(Configurable):
     """Proposes one image for each input, and reports no accuracy: the judge does that."""
 
     version: ClassVar[int] = 1
+    """Raise it whenever the attack would propose other images."""
     black_box: ClassVar[bool] = False
     """If true, the attack gets an `Oracle`, which has no gradients to give, in place of the `Target`."""
     ranks: ClassVar[bool] = False
@@ -27,6 +30,10 @@ class Attack(Configurable):
     """True if the attack tries harder for flags already in `target.flags`. Every chunk then gets every flag."""
     chunk_size: ClassVar[int] = 250
     """How many test images make one call, and so one unit of resuming and sharding."""
+
+    def serves(self, threat: Threat) -> bool:
+        """Under any other threat, the attack's column stays empty."""
+        return True
 
     def applies(self, target: Any) -> bool:
         """Where this is false, the attack's column stays empty."""

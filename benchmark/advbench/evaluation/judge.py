@@ -5,17 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from advbench.errors import PluginError
-from advbench.evaluation.classifier import Batcher, Classifier, join
-from advbench.evaluation.losses import margins
-from advbench.hardware import full_precision
-from advbench.randomness import Randomness
-from advbench.threat import Threat
+from advbench.base.errors import PluginError
+from advbench.base.hardware import full_precision
+from advbench.base.randomness import Randomness
+from advbench.models.classifier import Batcher, Classifier, join
+from advbench.threats.goal import Goal, predict
+from advbench.threats.threat import Threat
 
 JUDGE_VERSION = 1
 SELECTION_DRAWS = 32
 SCORING_DRAWS = 64
-NO_PREDICTION = -1
 
 
 class Verdicts(NamedTuple):
@@ -29,10 +28,6 @@ class Verdicts(NamedTuple):
     scores: Tensor
     selection: Tensor
     predictions: Tensor
-
-
-def predict(logits: Tensor) -> Tensor:
-    return logits.argmax(-1).masked_fill_(logits.isnan().any(-1), NO_PREDICTION)
 
 
 def check_candidates(candidates: Any, images: Tensor, threat: Threat, author: str) -> Tensor:
@@ -55,8 +50,8 @@ def check_candidates(candidates: Any, images: Tensor, threat: Threat, author: st
 
 
 class Judge:
-    def __init__(self, model: Classifier, batcher: Batcher) -> None:
-        self.model, self.batcher = model, batcher
+    def __init__(self, model: Classifier, batcher: Batcher, goal: Goal) -> None:
+        self.model, self.batcher, self.goal = model, batcher, goal
 
     def logits(self, images: Tensor, randomness: Randomness | None, draws: int = 1) -> Tensor:
         def work(rows: slice) -> Tensor:
@@ -69,12 +64,12 @@ class Judge:
         """`randomness` is that of the clean images, so that all candidates for an image meet the same draws."""
         logits = self.logits(images, randomness.fork("judge", "score"), SCORING_DRAWS)
         predictions = predict(logits)
-        scores = selection = (predictions == labels).double().mean(0)
+        scores = selection = self.goal.is_safe(predictions, labels).double().mean(0)
         if self.model.randomized:
             logits = self.logits(images, randomness.fork("judge", "select"), SELECTION_DRAWS)
-            selection = (predict(logits) == labels).double().mean(0)
+            selection = self.goal.is_safe(predict(logits), labels).double().mean(0)
         # The margin, as a share of the logits' range, is too small to do more than break ties.
-        lead = (margins(logits, labels) / (logits.amax(2) - logits.amin(2))).nan_to_num(0, 0, 0).mean(0)
+        lead = (self.goal.margins(logits, labels) / (logits.amax(2) - logits.amin(2))).nan_to_num(0, 0, 0).mean(0)
         return Verdicts(images, scores, selection + (1 - lead) / (4 * SELECTION_DRAWS), predictions.mode(0).values)
 
     def challenge(
@@ -86,6 +81,6 @@ class Judge:
         return Verdicts(*(old.index_put((rows[wins],), fresh[wins]) for old, fresh in zip(held, new, strict=True)))
 
 
-def is_standing(verdicts: Verdicts) -> Tensor:
+def is_robust(verdicts: Verdicts) -> Tensor:
     """The images on which some selection draw is still right."""
     return verdicts.selection >= 1 / SELECTION_DRAWS

@@ -7,16 +7,16 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from advbench.evaluation.acceleration import Copies
-from advbench.evaluation.classifier import Batcher, Classifier, join
-from advbench.evaluation.judge import SELECTION_DRAWS, Judge, predict
-from advbench.evaluation.losses import Loss, margins, targeted_margin
-from advbench.evaluation.probes import input_gradient
-from advbench.randomness import Randomness
-from advbench.threat import Threat
+from advbench.base.randomness import Randomness
+from advbench.evaluation.judge import SELECTION_DRAWS, Judge
+from advbench.models.acceleration import Copies
+from advbench.models.classifier import Batcher, Classifier, join
+from advbench.models.probes import input_gradient
+from advbench.threats.goal import Goal, Loss, predict
+from advbench.threats.threat import Threat
 
 EOT_DRAWS = 10
-Precision = Literal["plain", "precise", "rough"]
+Precision = Literal["plain", "float32", "bf16"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Oracle:
 
     classes: int
     randomized: bool
+    goal: Goal
     logits: Callable[..., Tensor]
     broken: Callable[..., Tensor]
     surrogate: "Target | None"
@@ -38,7 +39,7 @@ class Target:
     """Logits come as draws × images × classes. A deterministic model has one draw, however many are asked for.
 
     - `model` is the user's module, to look at or to wrap for `through`, but not to change.
-    - `views` are targets whose gradients come from a stand-in. `searched_views` names those worth trying by default.
+    - `views` are targets whose gradients come from a view. `searched_views` names those worth trying by default.
     - `spare(count)` gives images and labels that are not scored, or None if there are none.
     - `flags` holds what is known to be odd about the model. An attack adds what it finds.
     - `progress(fraction)` tells the user how far this call has got.
@@ -52,8 +53,8 @@ class Target:
     _batcher: Batcher
     _copies: Copies
     _prepare: Callable[[nn.Module, bool], Copies]
-    _guide: Copies | None = None
-    _precision: Precision = "rough"
+    _view: Copies | None = None
+    _precision: Precision = "bf16"
     _views: Mapping[str, Copies] = field(default_factory=dict)
     searched_views: tuple[str, ...] = ()
     surrogate: "Target | None" = None
@@ -65,36 +66,40 @@ class Target:
         return self._copies.plain.randomized
 
     @property
+    def goal(self) -> Goal:
+        return self._judge.goal
+
+    @property
     def views(self) -> dict[str, "Target"]:
-        return {name: replace(self.with_views({}, ()), _guide=copies) for name, copies in self._views.items()}
+        return {name: replace(self.with_views({}, ()), _view=copies) for name, copies in self._views.items()}
 
     def with_views(self, views: Mapping[str, Copies], searched: tuple[str, ...]) -> "Target":
         return replace(self, _views=views, searched_views=searched)
 
-    def through(self, stand_in: nn.Module) -> "Target":
-        """The same model, with gradients taken from a stand-in."""
-        return replace(self, _guide=self._prepare(stand_in, self._precision != "plain"))
+    def through(self, view: nn.Module) -> "Target":
+        """The same model, with gradients taken from a view."""
+        return replace(self, _view=self._prepare(view, self._precision != "plain"))
 
     def at(self, precision: Precision) -> "Target":
-        """The default, "rough", may use bf16. "precise" is float32. "plain" has no speed-up at all."""
+        """The default, "bf16", uses that where it pays. "float32" never does. "plain" has no speed-up at all."""
         return replace(self, _precision=precision)
 
     @property
     def logit_error(self) -> float:
         """How far a logit may be from the real model's, as a share of the logits' range."""
-        return self._copies.error if self._precision == "rough" else 0.0
+        return self._copies.error if self._precision == "bf16" else 0.0
 
     def oracle(self) -> Oracle:
-        exact = self.at("precise")
+        exact = self.at("float32")
         shared = self.surrogate, self.spare, self.flags, self.progress
-        return Oracle(self.classes, self.randomized, exact.logits, exact.broken, *shared)
+        return Oracle(self.classes, self.randomized, self.goal, exact.logits, exact.broken, *shared)
 
     def _classifier(self, copies: Copies | None) -> Classifier:
         return getattr(copies or self._copies, self._precision)
 
     def __call__(self, images: Tensor) -> Tensor:
         """Differentiable logits, images × classes, from one draw: the target as an ordinary model."""
-        model = self._classifier(self._guide)
+        model = self._classifier(self._view)
         logits = join(self._batcher.map(lambda rows: model(images[rows])[0], len(images)))
         return logits + 0 * images.sum() if images.requires_grad else logits
 
@@ -111,7 +116,7 @@ class Target:
         self, images: Tensor, loss: Loss, *columns: Tensor, randomness: Randomness | None = None, draws: int = EOT_DRAWS
     ) -> tuple[Tensor, Tensor]:
         """The model's logits, and the gradient of `loss(logits, *columns)`. Each column has one entry per image."""
-        model = self._classifier(self._guide)
+        model = self._classifier(self._view)
 
         def work(rows: slice) -> tuple[Tensor, Tensor]:
             point = images[rows].detach().requires_grad_()
@@ -121,7 +126,7 @@ class Target:
         with torch.enable_grad():
             parts = self._batcher.map(work, len(images), model.passes(draws))
         gradient = join([gradient for _, gradient in parts])
-        logits = self.logits(images, randomness, draws) if self._guide else join([logits for logits, _ in parts], 1)
+        logits = self.logits(images, randomness, draws) if self._view else join([logits for logits, _ in parts], 1)
         if not gradient.sum().isfinite():
             if not gradient[~logits.isnan().any(2).any(0)].isfinite().all():
                 self.flags.add("nan-gradients")
@@ -129,21 +134,18 @@ class Target:
         return logits, gradient
 
     def linear_gains(
-        self, images: Tensor, labels: Tensor, rivals: Tensor, threat: Threat, randomness: Randomness, draws: int
+        self, images: Tensor, labels: Tensor, classes: Tensor, threat: Threat, randomness: Randomness, draws: int
     ) -> Tensor:
-        """How much each rival class could gain on the label within the ball, if the model were linear.
+        """How much each target class could gain on the label within the ball, if the model were linear.
 
-        `rivals` is images × classes. It costs one forward pass, and one backward pass for each class.
+        `classes` is images × classes. It costs one forward pass, and one backward pass for each class.
         """
-        model = self._classifier(self._guide)
+        model = self._classifier(self._view)
 
         def work(rows: slice) -> Tensor:
             point = images[rows].detach().requires_grad_()
-            logits, gain = (
-                model(point, randomness[rows], draws),
-                threat.around(point.detach()).linear_gain(point.detach()),
-            )
-            leads = (targeted_margin(logits, labels[rows], classes) for classes in rivals[rows].T)
+            logits, gain = model(point, randomness[rows], draws), threat.around(point.detach()).linear_gain()
+            leads = (self.goal.targeted_margin(logits, labels[rows], each) for each in classes[rows].T)
             return torch.stack([gain(input_gradient(lead, point, again=True)) for lead in leads], 1)
 
         with torch.enable_grad():
@@ -154,15 +156,15 @@ class Target:
 
         A random model must be wrong by three standard deviations, since one unlucky draw is no break.
         """
-        lead = margins(logits, labels)
+        lead = self.goal.margins(logits, labels)
         suspects = ~(lead.mean(0) < 2.5 * lead.std(0)) if len(lead) > 1 and len(images) else ~(lead[0] < 0)
         rows = suspects.nonzero()[:, 0]
         if len(rows):
             draws = None if randomness is None else randomness[rows].fork("confirm")
             real = self._judge.logits(images[rows], draws, SELECTION_DRAWS)
-            wrong = (predict(real) != labels[rows]).all(0)
+            wrong = ~self.goal.is_safe(predict(real), labels[rows]).any(0)
             if self.randomized:
-                lead = margins(real, labels[rows])
+                lead = self.goal.margins(real, labels[rows])
                 wrong &= ~(lead.mean(0) < 3 * lead.std(0))
             suspects[rows] = wrong
         return suspects

@@ -8,15 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from advbench.errors import InputError
+from advbench.base.errors import InputError
+from advbench.base.limits import opened_archive
+from advbench.base.storage import replacing
 from advbench.leaderboard.board_file import board_text
 from advbench.leaderboard.boards import board_of
-from advbench.leaderboard.rows import Row
-from advbench.leaderboard.run_files import data_files, is_data_file
-from advbench.leaderboard.standings import grouped
-from advbench.limits import opened_archive
-from advbench.records import RunFolder
-from advbench.storage import replacing
+from advbench.results.run_files import data_files, is_data_file
+from advbench.results.run_folder import RunFolder
+from advbench.results.schema import Row, grouped
 
 
 def pack(runs: Sequence[RunFolder], rows: Sequence[Row], path: Path) -> None:

@@ -5,18 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from advbench.errors import InputError
+from advbench.base.errors import InputError, require
 from advbench.evidence.consent import Consent
 from advbench.leaderboard.boards import update_all_boards
 from advbench.leaderboard.lookup import Families, find_run, out_of
-from advbench.leaderboard.rows import DISPUTE, Findings, flattened, percent, pooled, worst_scores
-from advbench.options import require
-from advbench.records import RunFolder
+from advbench.results.run_folder import RunFolder
+from advbench.results.run_records import RunRecords
+from advbench.results.schema import DISPUTE, percent
+from advbench.results.worst_case import flattened, pooled, worst_scores
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from advbench.evaluation.bench import Bench, Outcome
+    from advbench.evaluation.chunks import Outcome
+    from advbench.evaluation.evaluator import Evaluator
 
 _CHUNK = 250
 
@@ -40,32 +42,32 @@ def judge(row: str | Path, images: Any, out: str | Path = ".", *, by: str = "", 
     `images` is a file, an array in the test set's order, or a mapping with `images` and `indices`. `by` credits their
     author. The other keywords are those of `verify`.
     """
-    from advbench.evaluation.bench import chunks_of, merged
+    from advbench.base.digests import tensor_digest
+    from advbench.evaluation.chunks import chunks_of, merged
     from advbench.evaluation.judge import check_candidates
     from advbench.evidence.rebuilding import differences, rebuild
     from advbench.evidence.rescoring import Rescoring
     from advbench.evidence.submission import read_submission
-    from advbench.identity import tensor_digest
 
     run = find_run(row, Path(out))
     require(not run.withdrawal_path.exists(), f"{run.name} is withdrawn, so it is on no board to be lowered.")
-    own, on_record = Findings.of(run), flattened(pooled(Families().findings(run)))
+    own, on_record = RunRecords.of(run), flattened(pooled(Families().records(run)))
     experiment = rebuild(run, Consent(**consent))
     _refuse_other_model(run, differences(run, experiment))
     test_set, threat = experiment.test_set, experiment.threats[0]
     indices, candidates = read_submission(images, test_set)
     author = str(images) if isinstance(images, str | Path) else "The submission"
     candidates = check_candidates(candidates, test_set.batch(indices)[0], threat, author)
-    rescoring = Rescoring(bench := experiment.bench(speedups=()), threat)
+    rescoring = Rescoring(evaluator := experiment.evaluator(speedups=()), threat)
     rescoring.clean(own.clean)
     _refuse_other_model(run, rescoring.problems)
 
     # The run's own draws are public, and images could be fitted to them. These draws depend on the images.
     key = tensor_digest({"indices": indices, "images": candidates})
     seed, name = int(key[:12], 16), f"{DISPUTE}-{key[:12]}"
-    chunks = {rows: _judged(bench, rows, indices, candidates, seed) for rows in chunks_of(test_set, _CHUNK)}
+    chunks = {rows: _judged(evaluator, rows, indices, candidates, seed) for rows in chunks_of(test_set, _CHUNK)}
     verdicts = (whole := merged(list(chunks.values()))).verdicts
-    selection = verdicts.selection.round(decimals=7).cpu().numpy() if bench.judge.model.randomized else None
+    selection = verdicts.selection.round(decimals=7).cpu().numpy() if evaluator.judge.model.randomized else None
     brought = {"scores": verdicts.scores.cpu().numpy(), "selection": selection}
     before = percent(worst_scores(on_record or [own.clean]).mean())
     after = percent(worst_scores([*on_record, brought]).mean())
@@ -84,27 +86,31 @@ def _refuse_other_model(run: RunFolder, problems: list[str]) -> None:
         )
 
 
-def _judged(bench: "Bench", rows: range, indices: "Tensor", candidates: "Tensor", seed: int) -> "Outcome":
-    from advbench.evaluation.bench import Outcome
-    from advbench.randomness import Randomness
+def _judged(evaluator: "Evaluator", rows: range, indices: "Tensor", candidates: "Tensor", seed: int) -> "Outcome":
+    from advbench.base.randomness import Randomness
+    from advbench.evaluation.chunks import Outcome
 
-    began, passes = time.perf_counter(), bench.meter.passes
-    images, labels = bench.test_set.batch(rows, bench.device)
+    began, passes = time.perf_counter(), evaluator.meter.passes
+    images, labels = evaluator.test_set.batch(rows, evaluator.device)
     randomness, here = Randomness.for_images(images, seed), (indices >= rows.start) & (indices < rows.stop)
-    with bench.running():
-        held = bench.judge.score(images, labels, randomness)
+    with evaluator.running():
+        held = evaluator.judge.score(images, labels, randomness)
         if here.any():
-            places = (indices[here] - rows.start).to(bench.device)
-            held = bench.judge.challenge(held, places, candidates[here].to(bench.device), labels, randomness)
-    return Outcome(held, frozenset(bench.target.flags), bench.meter.passes - passes, time.perf_counter() - began)
+            places = (indices[here] - rows.start).to(evaluator.device)
+            held = evaluator.judge.challenge(held, places, candidates[here].to(evaluator.device), labels, randomness)
+    return Outcome(
+        held, frozenset(evaluator.target.flags), evaluator.meter.passes - passes, time.perf_counter() - began
+    )
 
 
 def _record(
     run: RunFolder, name: str, description: dict[str, Any], chunks: dict[range, "Outcome"], whole: "Outcome"
 ) -> None:
+    from advbench.results.stored_result import StoredResult
+
     with run.locked(name):
         for rows, outcome in chunks.items():
-            run.write_chunk(name, rows.start, outcome)
-        run.write_result(name, description, whole)
+            StoredResult(run, name).write(rows, outcome)
+        StoredResult(run, name).finish(description, whole)
     if home := out_of(run):
         update_all_boards(home)

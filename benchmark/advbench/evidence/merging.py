@@ -7,13 +7,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from advbench.errors import InputError
+from advbench.base.errors import InputError
+from advbench.base.storage import replacing, write_record
 from advbench.evidence.archive import is_archive, unpacked
 from advbench.leaderboard.boards import update_all_boards
-from advbench.leaderboard.rows import Findings, checked_record, family_rows, file_name_of
-from advbench.leaderboard.run_files import checksum, data_files
-from advbench.records import CLEAN, IDENTIFYING_FIELDS, RunFolder, now
-from advbench.storage import replacing, write_record
+from advbench.leaderboard.rows import family_rows
+from advbench.results.run_files import checksum, data_files, file_name_of
+from advbench.results.run_folder import CLEAN, IDENTIFYING_FIELDS, RunFolder, now
+from advbench.results.run_records import RunRecords, checked_record
 
 _SAME_RUN = (*IDENTIFYING_FIELDS, "model_key", "weights", "images")
 
@@ -72,7 +73,7 @@ def _check(runs: Sequence[RunFolder], out: Path) -> None:
         records = [run.record_path, *run.path.glob("results/[!.]*.json"), *run.path.glob("suites/[!.]*.json")]
         if odd := set(records).difference(data_files(run.path)):
             raise InputError(f"{min(odd)} is behind a link or oddly named. Give a folder with the records themselves.")
-        family_rows([Findings.of(run)])
+        family_rows([RunRecords.of(run)])
         other = first[run.name]
         if differing := [name for name in _SAME_RUN if run.record.get(name) != checked_record(other).get(name)]:
             raise InputError(

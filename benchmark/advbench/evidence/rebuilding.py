@@ -1,14 +1,14 @@
-"""Put a run's model and test images back on the bench."""
+"""Put a run's model and test images together again."""
 
 import re
 import shlex
 from typing import Any
 
-from advbench.errors import InputError
+from advbench.base.digests import digest, tensor_digest
+from advbench.base.errors import InputError
 from advbench.evidence.consent import Consent
-from advbench.identity import digest, tensor_digest
-from advbench.records import IDENTIFYING_FIELDS, RunFolder
-from advbench.registry import Registry
+from advbench.plugins.registry import Registry
+from advbench.results.run_folder import IDENTIFYING_FIELDS, RunFolder
 from advbench.runs.experiment import Experiment
 from advbench.runs.request import Request, split_setting
 from advbench.training.checkpoint import is_trained
@@ -29,11 +29,12 @@ def rebuild(run: RunFolder, consent: Consent) -> Experiment:
     named = str(asked.get("dataset") or record["dataset"])
     dataset = allowed(consent.dataset, "dataset") or (named if named in registry.entries("datasets") else "")
     defense = str(asked.get("defense") or "")
+    known = record["norm"] in registry.entries("threats") and (not defense or defense in registry.entries("defenses"))
     lacking = {
         "model": not model,
         "weights": asked.get("weights") and not (weights or own or consent.model),
         "dataset": not dataset,
-        "plugin": asked.get("plugin") and not plugins and defense and defense not in registry.entries("defenses"),
+        "plugin": asked.get("plugin") and not plugins and not known,
     }
     if any(lacking.values()):
         raise _needs(run, [field for field, lacks in lacking.items() if lacks])
@@ -55,7 +56,7 @@ def rebuild(run: RunFolder, consent: Consent) -> Experiment:
     )
     experiment = Experiment(request)
     try:
-        experiment.subject  # noqa: B018
+        experiment.model  # noqa: B018
     except InputError as error:
         if asked.get("plugin") and not plugins:
             raise InputError(f"{error} {_needs(run, ['plugin'])}") from None
@@ -84,10 +85,11 @@ def _needs(run: RunFolder, fields: list[str]) -> InputError:
 
 def differences(run: RunFolder, experiment: Experiment) -> list[str]:
     """How the rebuilt model and data differ from those on record."""
-    record, module, test_set = run.record, experiment.subject.module, experiment.test_set
+    record, module, test_set = run.record, experiment.model.module, experiment.test_set
     found = []
     identity = {name: record[name] for name in IDENTIFYING_FIELDS}
-    key = digest(identity, record["model_key"], record["images"], record["judge"].get("version"))[:12]
+    edits = filter(None, [record.get("threat_key")])
+    key = digest(identity, record["model_key"], record["images"], record["judge"].get("version"), *edits)[:12]
     if re.search(r"-[0-9a-f]{12}$", run.name) and not run.name.endswith(key):
         found.append("run.json was edited: its defense, data, threat or seed is not what the run's name was made from.")
     if (weights := tensor_digest(module.state_dict())) != record.get("weights"):

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from advbench.errors import InputError
-from advbench.evaluation.bench import Bench, chunks_of
+from advbench.base.errors import InputError
+from advbench.base.randomness import Randomness
+from advbench.base.storage import read_tensors
+from advbench.evaluation.chunks import chunks_of
+from advbench.evaluation.evaluator import Evaluator
 from advbench.evaluation.judge import SCORING_DRAWS, SELECTION_DRAWS, check_candidates
-from advbench.evaluation.losses import margins
-from advbench.leaderboard.rows import Result, is_random
-from advbench.leaderboard.run_files import checksum
-from advbench.randomness import Randomness
-from advbench.records import RunFolder
-from advbench.storage import read_tensors
-from advbench.threat import Threat
+from advbench.results.run_files import checksum
+from advbench.results.run_folder import RunFolder
+from advbench.results.run_records import Result, is_random
+from advbench.threats.threat import Threat
 
 ROUNDING = 2e-5
 """Two logits closer than this share of the largest are tied: another machine's sums may order them otherwise."""
@@ -26,7 +26,7 @@ SIGMAS = 6
 class Rescoring:
     """`problems` fail the run. `ties` counts the images that were let through as ties."""
 
-    bench: Bench
+    evaluator: Evaluator
     threat: Threat
     problems: list[str] = field(default_factory=list)
     images: int = 0
@@ -34,23 +34,23 @@ class Rescoring:
     largest_change: float = 0.0
 
     def __post_init__(self) -> None:
-        self.replays = not self.bench.judge.model.randomized or self._replays()
+        self.replays = not self.evaluator.judge.model.randomized or self._replays()
 
     def _replays(self) -> bool:
         """Whether an image meets the same draws in any batch. Dropout's depend on the batch and the device."""
-        images, _ = self.bench.test_set.batch(range(1), self.bench.device)
+        images, _ = self.evaluator.test_set.batch(range(1), self.evaluator.device)
         twice = images.repeat(2, 1, 1, 1)
-        with self.bench.running():
-            logits = self.bench.judge.model(twice, Randomness.for_images(twice, 0), 4).detach()
-            again = self.bench.judge.model(twice[:1], Randomness.for_images(twice[:1], 0), 4).detach()
+        with self.evaluator.running():
+            logits = self.evaluator.judge.model(twice, Randomness.for_images(twice, 0), 4).detach()
+            again = self.evaluator.judge.model(twice[:1], Randomness.for_images(twice[:1], 0), 4).detach()
         return bool(((logits - again).nan_to_num(0).abs() <= self._tolerance(logits)[..., None]).all())
 
     def _tolerance(self, logits: Tensor) -> Tensor:
-        share = max(ROUNDING, 4 * torch.finfo(self.bench.judge.model.dtype).eps)
+        share = max(ROUNDING, 4 * torch.finfo(self.evaluator.judge.model.dtype).eps)
         return share * logits.nan_to_num(0, 0, 0).abs().amax(2)
 
     def clean(self, result: Result) -> None:
-        self._compare(result, ((rows, None) for rows in chunks_of(self.bench.test_set)))
+        self._compare(result, ((rows, None) for rows in chunks_of(self.evaluator.test_set)))
 
     def attack(self, run: RunFolder, result: Result, clean: Result) -> None:
         try:
@@ -61,7 +61,7 @@ class Rescoring:
             self.problems.append(f"{result['name']}: it counts an image as robust that is wrong without any attack.")
 
     def _stored(self, run: RunFolder, result: Result) -> Iterator[tuple[range, Tensor]]:
-        start, count = 0, len(self.bench.test_set)
+        start, count = 0, len(self.evaluator.test_set)
         while start < count:
             if not (path := run.chunk_path(result["name"], start)).is_file():
                 raise InputError(f"{path} is missing, so images from {start} on cannot be checked.")
@@ -74,18 +74,18 @@ class Rescoring:
             start += len(images)
 
     def _compare(self, result: Result, chunks: Iterator[tuple[range, Tensor | None]]) -> None:
-        bench, wrong, fresh_scores = self.bench, [], []
-        if is_random(result) != bench.judge.model.randomized:
+        evaluator, wrong, fresh_scores = self.evaluator, [], []
+        if is_random(result) != evaluator.judge.model.randomized:
             self.problems.append(f"{result['name']}: the record and the model disagree on whether the model is random.")
             return
         for rows, stored in chunks:
-            originals, labels = bench.test_set.batch(rows, bench.device)
+            originals, labels = evaluator.test_set.batch(rows, evaluator.device)
             images = originals if stored is None else check_candidates(stored, originals, self.threat, "The record")
             self.largest_change = max(self.largest_change, float(self.threat.size(images - originals).max()))
-            randomness = Randomness.for_images(originals, result.get("judge_seed", bench.seed))
-            with bench.running():
-                fresh = bench.judge.score(images, labels, randomness)
-                claimed = _claims(result, rows, bench.device)
+            randomness = Randomness.for_images(originals, result.get("judge_seed", evaluator.seed))
+            with evaluator.running():
+                fresh = evaluator.judge.score(images, labels, randomness)
+                claimed = _claims(result, rows, evaluator.device)
                 differs = (fresh.scores - claimed["scores"]).abs() > 1e-9
                 if not self.replays:
                     differs = _beyond_chance(fresh.scores[:, None], claimed["scores"][:, None])
@@ -113,7 +113,7 @@ class Rescoring:
         self, images: Tensor, labels: Tensor, randomness: Randomness, claims: dict[str, Tensor]
     ) -> Tensor:
         """Which claims would come true if each tie between logits fell the right way."""
-        logits = self.bench.judge.logits(images, randomness.fork("judge", "score"), SCORING_DRAWS)
+        logits = self.evaluator.judge.logits(images, randomness.fork("judge", "score"), SCORING_DRAWS)
         least, most = self._share_right(logits, labels)
         holds = (least - 1e-9 <= claims["scores"]) & (claims["scores"] <= most + 1e-9)
         classes, gaps = logits.shape[2], logits.amax(2, keepdim=True) - logits
@@ -123,14 +123,14 @@ class Rescoring:
         votes = possible_votes.gather(1, predicted.clamp(0, classes - 1)[:, None])[:, 0]
         holds &= (predicted >= 0) & (predicted < classes) & (votes >= sure_votes.amax(1).clamp_min(1))
         if "selection" not in claims:
-            return holds & (claims["scores"] == (predicted == labels))
-        logits = self.bench.judge.logits(images, randomness.fork("judge", "select"), SELECTION_DRAWS)
+            return holds & (claims["scores"] == self.evaluator.goal.is_safe(predicted, labels))
+        logits = self.evaluator.judge.logits(images, randomness.fork("judge", "select"), SELECTION_DRAWS)
         least, most = self._share_right(logits, labels)
         return holds & (least - 1e-6 <= claims["selection"]) & (claims["selection"] < most + 1 / SELECTION_DRAWS)
 
     def _share_right(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The share of draws that are right if every tie is lost, and if every tie is won."""
-        behind, tolerance = margins(logits, labels), self._tolerance(logits)
+        behind, tolerance = self.evaluator.goal.margins(logits, labels), self._tolerance(logits)
         return (behind < -tolerance).double().mean(0), (behind <= tolerance).double().mean(0)
 
 

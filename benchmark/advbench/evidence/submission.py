@@ -1,7 +1,5 @@
 """Read the adversarial images that somebody brings, in the files and layouts that attack libraries write."""
 
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advbench.base.errors import InputError, require
 from advbench.data.image_set import ArrayImages, ImageSet
-from advbench.errors import InputError
-from advbench.limits import opened_archive
-from advbench.options import require
-from advbench.weights import read_checkpoint
+from advbench.data.npz import array_names, read_arrays
+from advbench.models.weights import read_checkpoint
 
 _IMAGE_KEYS = ("adversarial", "x_adv", "adv_complete", "images")
 
@@ -49,17 +46,13 @@ def read_submission(source: Any, test_set: ImageSet) -> tuple[Tensor, Tensor]:
 
 def _read(path: Path) -> Any:
     require(path.is_file(), f"{path} is not a file. Give an .npz, .npy, .safetensors or .pt file of images.")
-    if path.suffix.lower() not in (".npy", ".npz"):
+    if path.suffix.lower() == ".npz":
+        return dict(zip(names := array_names(path), read_arrays(path, names), strict=True))
+    if path.suffix.lower() != ".npy":
         return read_checkpoint(path)
     try:
-        if path.suffix.lower() == ".npy":
-            return np.load(path, mmap_mode="c", allow_pickle=False)
-        with opened_archive(path) as archive:
-            return {
-                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
-                for name in archive.namelist()
-            }
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        return np.load(path, mmap_mode="c", allow_pickle=False)
+    except (ValueError, EOFError, MemoryError) as error:
         raise InputError(f"{path} cannot be read as arrays of numbers ({error}). Save it with numpy.savez.") from None
 
 

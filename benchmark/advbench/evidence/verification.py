@@ -8,16 +8,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from advbench.errors import InputError
+from advbench.base.errors import InputError, require
 from advbench.evidence.archive import is_archive, unpacked
 from advbench.evidence.consent import Consent
 from advbench.leaderboard.board_file import read_board
 from advbench.leaderboard.boards import board_files
 from advbench.leaderboard.lookup import Families, find_runs, out_of
-from advbench.leaderboard.rows import Findings, Row, attacks_met, family_rows
+from advbench.leaderboard.rows import family_rows
 from advbench.leaderboard.versions import unmarked
-from advbench.options import require
-from advbench.records import RunFolder
+from advbench.results.run_folder import RunFolder
+from advbench.results.run_records import RunRecords
+from advbench.results.schema import Row, attacks_met
 
 Listing = tuple[Path, Row]
 _AS_PRINTED = 0.0051
@@ -122,11 +123,11 @@ class _Selection:
 def _verify(run: RunFolder, listed: Sequence[Listing], families: Families, consent: Consent | None) -> Verification:
     found = Verification(run.name, board_rows=len(listed))
     try:
-        family = families.findings(run)
+        family = families.records(run)
     except InputError as error:
         found.problems.append(str(error))
         return found
-    own = next(findings for findings in family if findings.run == run)
+    own = next(records for records in family if records.run == run)
     named = {str(result) for suite in own.suites.values() for result in suite["columns"].values() if result}
     found.problems += [f"The result {name} is missing from the records." for name in sorted(named - set(own.attacks))]
     derived = [] if run.withdrawal_path.exists() else list(family_rows(family)[run.name].values())
@@ -157,7 +158,7 @@ def _board_faults(row: Row, derived: Sequence[Row]) -> list[str]:
     return min(candidates, key=len, default=["the records give no such row, or it was withdrawn."])
 
 
-def _rescore(own: Findings, consent: Consent, found: Verification) -> None:
+def _rescore(own: RunRecords, consent: Consent, found: Verification) -> None:
     from advbench.evaluation.judge import JUDGE_VERSION
     from advbench.evidence.rebuilding import differences, rebuild
     from advbench.evidence.rescoring import Rescoring
@@ -172,13 +173,13 @@ def _rescore(own: Findings, consent: Consent, found: Verification) -> None:
     if mismatches := differences(run, experiment):
         found.problems += mismatches
         return
-    rescoring = Rescoring(experiment.bench(speedups=()), threat := experiment.threats[0])
+    rescoring = Rescoring(experiment.evaluator(speedups=()), threat := experiment.threats[0])
     rescoring.clean(own.clean)
     for result in own.attacks.values():
         rescoring.attack(run, result, own.clean)
     found.problems += rescoring.problems
     found.images = rescoring.images
-    if experiment.subject.key != run.record["model_key"]:
+    if experiment.model.key != run.record["model_key"]:
         found.notes.append("The model's code or settings are not exactly those of the run.")
     if rescoring.ties:
         found.notes.append(f"{rescoring.ties} verdicts differ only where two logits are tied to within rounding.")

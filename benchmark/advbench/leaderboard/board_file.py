@@ -8,11 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from advbench.errors import InputError
-from advbench.leaderboard.rows import LEADING, TRAILING, VERSION_COLUMN, Row, attack_columns, on_one_line
-from advbench.storage import FORMAT_VERSION, check_version, write_bytes
-
-__all__ = ["as_text", "attack_columns", "board_text", "read_board", "write_board"]
+from advbench.base.errors import InputError
+from advbench.base.storage import FORMAT_VERSION, check_version, write_bytes
+from advbench.results.schema import LEADING, TRAILING, VERSION_COLUMN, Row, attack_columns, on_one_line
 
 TEXT_COLUMNS = frozenset(
     (

@@ -1,19 +1,16 @@
 """Keep the CSV boards of an output folder in step with its run records."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from advbench.base.numbers import format_eps
+from advbench.base.storage import locked, slug
 from advbench.leaderboard.board_file import read_board, write_board
 from advbench.leaderboard.row_cache import Derived, derived_rows
-from advbench.leaderboard.rows import OVERALL, Row
 from advbench.leaderboard.versions import mark_versions
-from advbench.options import format_eps
-from advbench.storage import locked, slug
-
-if TYPE_CHECKING:
-    from advbench.threat import Threat
+from advbench.results.schema import OVERALL, Row
 
 
 def board_name(dataset: str, norm: str, eps: float, suite: str = OVERALL) -> str:
@@ -38,12 +35,12 @@ def _stored(out: Path, overall: str) -> dict[str, list[Row]]:
     return {name: rows for name, rows in boards.items() if any(board_of(row) == name for row in rows)}
 
 
-def check_boards(out: Path, dataset: str, threats: Sequence["Threat"]) -> None:
+def check_boards(out: Path, dataset: str, norm: str, radii: Iterable[float]) -> None:
     """Fail now, not after training, if the records cannot be read or the boards cannot be read or written."""
     with locked(out / "leaderboards" / "boards"):
         derived_rows(out)
-        for threat in threats:
-            _stored(out, board_name(dataset, threat.norm, threat.eps))
+        for eps in radii:
+            _stored(out, board_name(dataset, norm, eps))
 
 
 class Updated(NamedTuple):
@@ -53,10 +50,10 @@ class Updated(NamedTuple):
     paths: dict[str, Path]
 
 
-def update_boards(out: Path, dataset: str, threat: "Threat") -> Updated:
+def update_boards(out: Path, dataset: str, norm: str, eps: float) -> Updated:
     """Rewrite the boards of one data set and threat."""
     with locked(out / "leaderboards" / "boards"):
-        return _update(out, board_name(dataset, threat.norm, threat.eps), derived_rows(out))
+        return _update(out, board_name(dataset, norm, eps), derived_rows(out))
 
 
 def update_all_boards(out: Path, also: Sequence[str] = ()) -> list[Path]:

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from advbench.errors import InputError, unknown
+from advbench.base.errors import InputError, require, unknown
+from advbench.base.numbers import format_eps, parse_number
 from advbench.leaderboard.lookup import Families, ambiguous, find_runs
-from advbench.leaderboard.rows import Findings, checked_record, flattened, percent, pooled, worst_scores
-from advbench.options import format_eps, parse_number, require
-from advbench.records import CLEAN, IDENTIFYING_FIELDS, RunFolder
-from advbench.statistics import paired_interval, sign_flip_test
+from advbench.results.run_folder import CLEAN, IDENTIFYING_FIELDS, RunFolder
+from advbench.results.run_records import RunRecords, checked_record
+from advbench.results.schema import percent
+from advbench.results.statistics import paired_interval, sign_flip_test
+from advbench.results.worst_case import flattened, pooled, worst_scores
 
 WORST = "worst"
 
@@ -116,10 +118,10 @@ def _scores(
     if len(kinds) > 1 or len({run.record["seed"] for run in runs}) < len(runs):
         raise ambiguous(name, runs)
     if column == CLEAN:
-        return np.mean([Findings.of(run).clean["scores"] for run in runs], 0), set()
+        return np.mean([RunRecords.of(run).clean["scores"] for run in runs], 0), set()
     scores, met = [], []
     for run in runs:
-        columns = pooled(families.findings(run))
+        columns = pooled(families.records(run))
         require(bool(columns), f"{run.name} has met no attack yet. Run one, or compare --column clean.")
         if column != WORST and column not in columns:
             raise unknown(f"column of {run.name}", column, [WORST, CLEAN, *columns])

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from advbench.errors import InputError, unknown
-from advbench.leaderboard.rows import Findings, checked_record, family_of
-from advbench.options import format_eps
-from advbench.records import RunFolder
+from advbench.base.errors import InputError, unknown
+from advbench.base.numbers import format_eps
+from advbench.results.run_folder import RunFolder
+from advbench.results.run_records import RunRecords, checked_record
+from advbench.results.worst_case import family_of
 
 
 def out_of(run: RunFolder) -> Path | None:
@@ -61,5 +62,5 @@ class Families:
                     self._by_out[out].setdefault(family_of(other), []).append(other)
         return sorted({run, *self._by_out[out].get(family_of(run), [])}, key=lambda each: each.name)
 
-    def findings(self, run: RunFolder) -> list[Findings]:
-        return [Findings.of(each) for each in self.runs(run)]
+    def records(self, run: RunFolder) -> list[RunRecords]:
+        return [RunRecords.of(each) for each in self.runs(run)]

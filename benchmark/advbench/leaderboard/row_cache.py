@@ -6,11 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from advbench.leaderboard.rows import Findings, Row, family_of, family_rows
-from advbench.records import RunFolder
-from advbench.storage import write_bytes
+from advbench.base.storage import write_bytes
+from advbench.leaderboard.rows import family_rows
+from advbench.results.run_folder import RunFolder
+from advbench.results.run_records import RunRecords
+from advbench.results.schema import Row
+from advbench.results.worst_case import family_of
 
-DERIVATION_VERSION = 2
+DERIVATION_VERSION = 3
 """Raise it whenever the same records would give other rows."""
 
 
@@ -57,10 +60,10 @@ def derived_rows(out: Path) -> dict[str, Derived]:
         if family[name] in stale:
             members.setdefault(family[name], []).append(run)
     for key, group in members.items():
-        findings = [Findings.of(run) for run in group]
-        results = sorted((result for own in findings for result in own.attacks.values()), key=lambda r: r["created"])
+        records = [RunRecords.of(run) for run in group]
+        results = sorted((result for own in records for result in own.attacks.values()), key=lambda r: r["created"])
         last_run = {f"{result['attack']}={result['version']}": result["created"] for result in results}
-        for name, rows in family_rows(findings).items():
+        for name, rows in family_rows(records).items():
             current[name] = Derived(stamps[name], key, rows, last_run)
     if stale:
         write_bytes(path, json.dumps({DERIVATION_VERSION: current}).encode())

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from advbench.leaderboard.rows import Row, flagged
-from advbench.storage import slug
+from advbench.base.storage import slug
+from advbench.results.schema import Row, flagged
 
 _MARKS = ("other-version:", "mixed-versions:")
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from advbench.base.errors import require
+from advbench.base.storage import write_record
 from advbench.leaderboard.boards import board_name, update_all_boards
 from advbench.leaderboard.lookup import find_run, out_of
-from advbench.leaderboard.rows import checked_record
-from advbench.options import require
-from advbench.records import now
-from advbench.storage import write_record
+from advbench.results.run_folder import now
+from advbench.results.run_records import checked_record
 
 
 def withdraw(row: str | Path, out: str | Path = ".", *, reason: str = "", undo: bool = False) -> Path:

@@ -5,15 +5,15 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from advbench.errors import InputError, PluginError
+from advbench.base.errors import InputError, PluginError, require
+from advbench.base.randomness import repeatably
+from advbench.base.storage import cache_folder, read_tensor_record
 from advbench.evaluation.attack import Search
-from advbench.evaluation.bench import Bench
+from advbench.evaluation.evaluator import Evaluator
 from advbench.leaderboard.boards import check_boards
-from advbench.options import require
 from advbench.runs.experiment import Experiment
 from advbench.runs.model_cache import CachedTraining
-from advbench.runs.subject import repeatably
-from advbench.storage import cache_folder, read_tensor_record
+from advbench.runs.trainings import surrogate_training
 from advbench.training.checkpoint import UNFINISHED, is_trained, read_trained
 
 
@@ -37,7 +37,7 @@ def check_output(experiment: Experiment) -> None:
     out = Path(experiment.request.out).expanduser()
     for folder in (out, out / "runs", out / "leaderboards"):
         check_writable(folder)
-    check_boards(out, experiment.dataset.name, experiment.threats)
+    check_boards(out, experiment.dataset.name, experiment.threats[0].norm, [each.eps for each in experiment.threats])
 
 
 def check_for_training(experiment: Experiment) -> None:
@@ -50,12 +50,15 @@ def check_for_training(experiment: Experiment) -> None:
 def check_for_attack(experiment: Experiment) -> None:
     request, searches = experiment.request, experiment.searches
     _check_settings(experiment, {request.defense, *(search.attack.name for search in searches.values())})
-    bench = _check_model(experiment)
-    applies = [_applies(experiment, bench, search) for search in searches.values()]
-    require(any(applies), f"None of {', '.join(searches)} applies to {experiment.title}. Choose other attacks.")
+    evaluator = _check_model(experiment)
+    applies = [_applies(experiment, evaluator, search) for search in searches.values()]
+    require(
+        any(applies),
+        f"None of {', '.join(searches)} applies to {experiment.title} under {request.norm}. Choose other attacks.",
+    )
 
 
-def _check_model(experiment: Experiment) -> Bench:
+def _check_model(experiment: Experiment) -> Evaluator:
     if experiment.request.model:
         return experiment.check()
     experiment.training.check()
@@ -85,17 +88,17 @@ def _check_cache(training: CachedTraining) -> None:
         check_writable(cache_folder(), "Set ADVBENCH_CACHE to a folder where trained models can be kept.")
 
 
-def _applies(experiment: Experiment, bench: Bench, search: Search) -> bool:
+def _applies(experiment: Experiment, evaluator: Evaluator, search: Search) -> bool:
     surrogate = None
     if experiment.request.surrogate and (given := experiment.surrogate(search)):
-        surrogate = bench.surrogate(given.module)
+        surrogate = evaluator.surrogate(given.module)
     elif arch := search.attack.surrogate:
         try:
-            training = experiment.surrogate_training(arch)
+            training = surrogate_training(experiment.workspace, arch)
             training.check()
             with repeatably():
-                surrogate = bench.surrogate(training.training.build_network())
+                surrogate = evaluator.surrogate(training.training.build_network())
         except InputError as error:
             raise InputError(f"No {arch} can be trained to transfer from. Give a --surrogate. {error}") from None
         _check_cache(training)
-    return search.attack.applies(bench.target_of(search, surrogate))
+    return evaluator.applies(search, experiment.threats[0], surrogate)

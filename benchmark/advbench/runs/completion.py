@@ -3,20 +3,20 @@
 Nothing here calls a model, so it is the same whether this process attacks the chunks or a cluster does.
 """
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from advbench.errors import InputError
-from advbench.evaluation.bench import chunks_of, merged, sweep
-from advbench.identity import digest
-from advbench.options import require
-from advbench.records import RunFolder
+from advbench.base.digests import digest
+from advbench.base.errors import require
+from advbench.base.storage import slug
+from advbench.evaluation.chunks import merged
+from advbench.results.run_folder import RunFolder
+from advbench.results.stored_result import StoredResult
+from advbench.runs.driver import Rounds, sweep
 from advbench.runs.experiment import Experiment
 from advbench.runs.superseding import supersede_others
-from advbench.storage import slug
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class Outline:
 
 @dataclass(frozen=True)
 class Job:
-    """Chunks for one column's attack, each with the number of rounds that it has had. Doing a job twice is harmless."""
+    """Chunks for one column's attack."""
 
     column: str
     result: str
     flags: frozenset[str]
-    rounds: Mapping[range, int]
+    rounds: Rounds
 
 
 def complete(experiment: Experiment, outline: Outline, attack: Callable[[Job], None]) -> str:
@@ -70,26 +70,9 @@ def complete(experiment: Experiment, outline: Outline, attack: Callable[[Job], N
 def _complete_result(
     experiment: Experiment, folder: RunFolder, column: str, pending: Pending, attack: Callable[[Job], None]
 ) -> None:
-    search, result = experiment.searches[column], pending.result
-    chunks = chunks_of(experiment.test_set, search.attack.chunk_size)
-    rounds: Counter[range] = Counter()
+    def work(flags: frozenset[str], rounds: Rounds) -> None:
+        attack(Job(column, pending.result, flags, rounds))
 
-    def solve(wanted: Sequence[range], flags: frozenset[str]) -> list[frozenset[str]]:
-        # Rounds on record are replayed one by one, so a resumed sweep takes the very path of an unbroken one.
-        missing = {
-            rows: rounds[rows] for rows in wanted if len(folder.chunk_rounds(result, rows.start)) <= rounds[rows]
-        }
-        if missing:
-            attack(Job(column, result, flags, missing))
-        rounds.update(wanted)
-        return [_on_record(folder.chunk_rounds(result, rows.start), folder)[rounds[rows] - 1] for rows in wanted]
-
-    sweep(search.attack, chunks, solve)
-    outcomes = [_on_record(folder.read_chunk(result, rows.start, images=False), folder) for rows in chunks]
-    folder.write_result(result, pending.description, merged(outcomes))
-
-
-def _on_record(found: Any, folder: RunFolder) -> Any:
-    if not found:
-        raise InputError(f"A finished chunk is missing from {folder.path}. Run the same command again.")
-    return found
+    stored = StoredResult(folder, pending.result)
+    chunks = sweep(experiment.searches[column].attack, experiment.test_set, stored, work)
+    stored.finish(pending.description, merged([*filter(None, (stored.read(rows, images=False) for rows in chunks))]))

@@ -1,23 +1,26 @@
 """Carry out a request. One experiment's failure does not stop the others."""
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from advbench.errors import InputError, PluginError, TrainingError
+from advbench.base.errors import InputError, PluginError, TrainingError, require, unknown
+from advbench.base.progress import say
 from advbench.leaderboard.boards import update_boards
-from advbench.options import require
-from advbench.progress import say
 from advbench.runs.checks import check_for_attack, check_for_training, check_output, check_writable, refuse_torchrun
+from advbench.runs.cluster.driver import on_ray
 from advbench.runs.completion import complete
-from advbench.runs.executors import Executor, executor_for
+from advbench.runs.executors import Executor
 from advbench.runs.experiment import Experiment
 from advbench.runs.planning import plan
 from advbench.runs.request import Request
 from advbench.training.checkpoint import copy_trained
+
+EXECUTORS = ("local", "ray")
 
 
 @dataclass
@@ -36,9 +39,9 @@ def run(request: Request) -> Done:
 
     def work(executor: Executor, experiment: Experiment, done: Done) -> None:
         for threat in experiment.threats:
-            outline = executor.outline(experiment, threat)
-            suite = complete(experiment, outline, partial(executor.attack, experiment, threat))
-            rows, paths = update_boards(out, experiment.dataset.name, threat)
+            outline = executor.outline(experiment, threat.eps)
+            suite = complete(experiment, outline, partial(executor.attack, experiment, threat.eps))
+            rows, paths = update_boards(out, experiment.dataset.name, threat.norm, threat.eps)
             done.paths += [path for board, path in paths.items() if board in ("", experiment.suite)]
             if (outline.path.name, suite) in rows:
                 done.rows.append(rows[outline.path.name, suite])
@@ -63,13 +66,21 @@ def train(request: Request) -> Done:
     return _carry_out(request, check_for_training, lambda _: check_writable(models), work)
 
 
+@contextmanager
+def _executor_for(request: Request) -> Iterator[Executor]:
+    if request.executor not in EXECUTORS:
+        raise unknown("executor", request.executor, EXECUTORS)
+    with on_ray(request) if request.executor == "ray" else nullcontext(Executor()) as executor:
+        yield executor
+
+
 def _carry_out(
     request: Request,
     check: Callable[[Experiment], None],
     check_destination: Callable[[Experiment], None],
     work: Callable[[Executor, Experiment, Done], None],
 ) -> Done:
-    with executor_for(request) as executor:
+    with _executor_for(request) as executor:
         experiments = plan(request, remote_gpus=executor.remote_gpus)
         _announce(experiments[0], executor)
         parts = {experiment: Done() for experiment in experiments}

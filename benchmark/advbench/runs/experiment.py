@@ -2,33 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property, partial
-from pathlib import Path
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
-from advbench.data.dataset import Preprocessing
+from advbench.base.digests import digest
+from advbench.base.errors import InputError, require
+from advbench.base.randomness import repeatably
 from advbench.data.image_set import ImageSet
-from advbench.data.npz import read_npz
-from advbench.errors import InputError, unknown
-from advbench.evaluation.attack import Search
-from advbench.evaluation.bench import Bench
-from advbench.identity import code_digest, digest
-from advbench.options import changed_options, configure, require
-from advbench.randomness import derive_seed
-from advbench.registry import CONFIGURABLE_KINDS
+from advbench.data.preprocessing import Preprocessing
+from advbench.evaluation.attack import DEFAULT_SUITE, Search
+from advbench.evaluation.evaluator import Evaluator
+from advbench.models.fingerprint import code_digest
+from advbench.plugins.registry import CONFIGURABLE_KINDS
+from advbench.plugins.versions import edits_of
 from advbench.runs.model_cache import CachedTraining
+from advbench.runs.model_under_test import ModelUnderTest, open_model, open_trained
 from advbench.runs.request import Request, split_list, split_setting
-from advbench.runs.subject import Subject, open_model, open_trained, repeatably
+from advbench.runs.trainings import defense_training, surrogate_training
 from advbench.runs.workspace import Workspace
-from advbench.threat import Threat
+from advbench.threats.threat import Threat
 from advbench.training.defense import Defense
-from advbench.training.recipe import Recipe
-from advbench.training.trainer import Training
 
-DEFAULT_SUITE = "fast"
 CUSTOM_SUITE = "custom"
 
 
@@ -47,12 +44,12 @@ class Experiment:
         self.suite = CUSTOM_SUITE if request.attack else request.suite or DEFAULT_SUITE
         self.searches: dict[str, Search] = self.registry.searches(self.suite, split_list(request.attack), self.settings)
         self.threats = sorted({self._threat(eps) for eps in split_list(request.eps) or [""]}, key=lambda each: each.eps)
-        self._surrogate: Callable[[str], Subject] = cache(self._open_surrogate)
+        self._surrogate: Callable[[str], ModelUnderTest] = cache(self._open_surrogate)
 
     def _threat(self, eps: str) -> Threat:
-        norm = Threat.parse(self.request.norm, 0).norm
+        norm = self.registry.threat(self.request.norm, 0).norm
         require(bool(eps) or norm in self.dataset.eps, f"{self.dataset.name} has no usual {norm} radius. Give --eps.")
-        return Threat.parse(norm, eps or self.dataset.eps[norm])
+        return self.registry.threat(norm, eps or self.dataset.eps[norm])
 
     @property
     def title(self) -> str:
@@ -68,9 +65,9 @@ class Experiment:
     @cached_property
     def source_key(self) -> str:
         """A digest of what the model and its scores will come from. It can be had without training."""
-        model = self.subject.key if self.request.model else self.training.key
+        model = self.model.key if self.request.model else self.training.key
         code = code_digest(*filter(None, [self.wrapper]), *(search.attack for search in self.searches.values()))
-        return digest(model, code, self.test_set.digest)
+        return digest(model, code, self.test_set.digest, edits_of(self.threats[0]))
 
     @cached_property
     def wrapper(self) -> Defense | None:
@@ -83,54 +80,20 @@ class Experiment:
 
     @cached_property
     def training(self) -> CachedTraining:
-        request, preset = self.request, self.workspace.preset
+        request = self.request
         kind = Defense if self.wrapper else self.registry.get("defenses", request.defense)
-        named = self._recipe(kind, request.recipe or preset.recipe)
-        epochs = {} if request.epochs is None else {"epochs": request.epochs}
-        recipe = configure(named, self._recipe_settings | epochs, "recipe")
-        by_recipe = configure(kind(), recipe.options, kind.name)
-        defense = self.registry.with_settings(by_recipe, self.settings)
-        threat = (
-            self.threats[0] if len(self.threats) == 1 and not request.train_eps else self._threat(request.train_eps)
-        )
-        arch = request.arch or preset.arch_by_dataset.get(self.dataset.name, preset.arch)
-        labels = {
-            "options": changed_options(defense, by_recipe),
-            "recipe": [named.name, *changed_options(recipe, named)],
-        }
-        return self._cached(self.title, defense, arch, recipe, threat, self.seed, labels)
+        only = len(self.threats) == 1 and not request.train_eps
+        threat = self.threats[0] if only else self._threat(request.train_eps)
+        return defense_training(self.workspace, request, self.title, kind, threat, self.settings, self._recipe_settings)
 
-    def _cached(
-        self, title: str, defense: Defense, arch: str, recipe: Recipe, threat: Threat, seed: int, labels: dict[str, Any]
-    ) -> CachedTraining:
-        architecture, arguments = self.registry.architecture(arch)
-        images = self.workspace.split("train", None)
-        extra = read_npz(Path(recipe.extra).expanduser()) if recipe.extra else None
-        if extra and (extra.shape != images.shape or extra.classes > images.classes):
-            raise InputError(
-                f"{recipe.extra} has images of shape {extra.shape} in {extra.classes} classes, "
-                f"but {self.dataset.name} has {images.shape} in {images.classes}."
-            )
-        build = partial(architecture.build, images.shape, images.classes, *arguments)
-        training = Training(title, defense, build, images, extra, self.dataset.augment, recipe, threat, seed)
-        source = {"dataset": self.dataset.name, "dataset_path": str(self.dataset.path or ""), "arch": arch}
-        return CachedTraining(training, source | labels)
-
-    def _recipe(self, kind: type[Defense], name: str | None) -> Recipe:
-        recipes = {recipe.name: recipe for recipe in (*self.registry.all("recipes"), *kind.recipes)}
-        name = name or kind.recipes[0].name
-        if name not in recipes:
-            raise unknown(f"recipe for {kind.name}", name, recipes)
-        return recipes.get(f"{name}/{self.dataset.name}", recipes[name])
-
-    def _open(self, spec: str, weights: str = "") -> Subject:
+    def _open(self, spec: str, weights: str = "") -> ModelUnderTest:
         return open_model(spec, weights, self.dataset.name, self.threats[-1], self.registry)
 
-    def _trained(self, training: CachedTraining) -> Subject:
+    def _trained(self, training: CachedTraining) -> ModelUnderTest:
         return open_trained(training.obtain(self.device, self.registry.all("observers")), self.registry)
 
     @cached_property
-    def subject(self) -> Subject:
+    def model(self) -> ModelUnderTest:
         """The model. This is where training happens, unless it is cached."""
         request = self.request
         bare = self._open(request.model, request.weights) if request.model else self._trained(self.training)
@@ -148,25 +111,17 @@ class Experiment:
                     self.wrapper.prepare(model, self.workspace.split("train", preprocessing))
         return model.eval()
 
-    def surrogate_training(self, arch: str) -> CachedTraining:
-        """A plainly trained network with a seed of its own, the same for every defense and radius."""
-        preset = self.workspace.preset
-        arch, recipe = preset.surrogates.get(arch, arch), self._recipe(Defense, preset.recipe)
-        labels = {"options": [], "recipe": [recipe.name]}
-        seed = derive_seed("surrogate") % 2**31
-        return self._cached(f"surrogate {arch}", Defense(), arch, recipe, Threat("linf", 0.0), seed, labels)
-
-    def surrogate(self, search: Search) -> Subject | None:
+    def surrogate(self, search: Search) -> ModelUnderTest | None:
         if self.request.surrogate:
             return self._surrogate("")
         return self._surrogate(search.attack.surrogate) if search.attack.surrogate else None
 
-    def _open_surrogate(self, arch: str) -> Subject:
-        return self._trained(self.surrogate_training(arch)) if arch else self._open(self.request.surrogate)
+    def _open_surrogate(self, arch: str) -> ModelUnderTest:
+        return self._trained(surrogate_training(self.workspace, arch)) if arch else self._open(self.request.surrogate)
 
     @cached_property
     def _preprocessing(self) -> Preprocessing | None:
-        return self.subject.preprocessing if self.request.model else None
+        return self.model.preprocessing if self.request.model else None
 
     @cached_property
     def test_set(self) -> ImageSet:
@@ -176,7 +131,7 @@ class Experiment:
         return whole.subset(torch.arange(n or min(self.workspace.default_n or len(whole), len(whole))))
 
     @cached_property
-    def spare(self) -> ImageSet | None:
+    def held_out(self) -> ImageSet | None:
         """Images that are not scored: the training set, or failing that the rest of the test set."""
         try:
             return self.workspace.split("train", self._preprocessing)
@@ -184,25 +139,25 @@ class Experiment:
             whole, scored = self.workspace.split("test", self._preprocessing), len(self.test_set)
             return whole.subset(torch.arange(scored, len(whole))) if scored < len(whole) else None
 
-    def bench(self, model: Any = None, **options: Any) -> Bench:
-        """This experiment's model, or another, on its test images."""
-        return Bench(
-            self.subject.module if model is None else model,
-            self.test_set,
+    def evaluator(self, model: Any = None, images: ImageSet | None = None, **options: Any) -> Evaluator:
+        """This experiment's model, or another, on its test images or on others."""
+        return Evaluator(
+            self.model.module if model is None else model,
+            images or self.test_set,
             self.seed,
             self.device,
             batch_size=self.request.batch_size,
             views=self.registry.all("views"),
-            spare=lambda: self.spare,
+            held_out=lambda: self.held_out,
             **options,
         )
 
-    def check(self) -> Bench:
-        """Meet the model's errors without training it, on a bench that holds an untrained twin."""
+    def check(self) -> Evaluator:
+        """Meet the model's errors without training it, on an evaluator that holds an untrained twin."""
         if self.request.model:
-            return self.bench(speedups=())
+            return self.evaluator(speedups=())
         self.training.check()
         training = self.training.training
         with repeatably():
             network = training.defense.wrap(training.build_network())
-        return self.bench(self.wrapped(network), speedups=())
+        return self.evaluator(self.wrapped(network), speedups=())

@@ -1,33 +1,34 @@
 """What a run and each of its results are called. A name holds a digest of everything that the result depends on."""
 
-from dataclasses import asdict
 from typing import Any
 
+from advbench.base.digests import digest
+from advbench.base.numbers import format_eps
+from advbench.base.options import option_values
+from advbench.base.storage import slug
 from advbench.evaluation.attack import Search
-from advbench.identity import code_digest, digest
-from advbench.options import format_eps, option_values
+from advbench.models.fingerprint import code_digest
+from advbench.plugins.versions import edits_of
 from advbench.runs.experiment import Experiment
-from advbench.storage import slug
-from advbench.threat import Threat
+from advbench.threats.threat import Threat
 
 
 def describe_run(experiment: Experiment, threat: Threat) -> dict[str, Any]:
     """The fields by which a reader of a board tells one run from another."""
-    subject = experiment.subject
-    recipe = list(subject.training.get("recipe", []))
-    trained_at = Threat(**subject.training["threat"]) if subject.training else threat
-    if trained_at != threat:
-        norm = "" if trained_at.norm == threat.norm else f"{trained_at.norm}:"
-        recipe.append(f"train_eps={norm}{format_eps(trained_at.eps)}")
-    if subject.training.get("seed", experiment.seed) != experiment.seed:
-        recipe.append(f"train_seed={subject.training['seed']}")
+    model = experiment.model
+    recipe = list(model.training.get("recipe", []))
+    if (trained_at := model.training.get("threat", threat.record)) != threat.record:
+        norm = "" if trained_at["norm"] == threat.norm else f"{trained_at['norm']}:"
+        recipe.append(f"train_eps={norm}{format_eps(trained_at['eps'])}")
+    if model.training.get("seed", experiment.seed) != experiment.seed:
+        recipe.append(f"train_seed={model.training['seed']}")
     return {
-        "defense": subject.name,
-        "options": " ".join(subject.options),
-        "arch": subject.arch,
+        "defense": model.name,
+        "options": " ".join(model.options),
+        "arch": model.arch,
         "recipe": " ".join(recipe),
         "dataset": experiment.dataset.name,
-        **asdict(threat),
+        **threat.record,
         "seed": experiment.seed,
         "n": len(experiment.test_set),
     }
@@ -35,14 +36,14 @@ def describe_run(experiment: Experiment, threat: Threat) -> dict[str, Any]:
 
 def name_result(experiment: Experiment, run_key: str, search: Search, started_from: str | None) -> str:
     """`started_from` names the result at a smaller radius whose images this one starts with."""
-    attack, surrogate, modules = search.attack, experiment.surrogate(search), list(experiment.subject.module.modules())
+    attack, surrogate, modules = search.attack, experiment.surrogate(search), list(experiment.model.module.modules())
     views = [view for view in experiment.registry.all("views") if any(isinstance(each, view.of) for each in modules)]
-    spare = experiment.spare if attack.needs_spare else None
+    held_out = experiment.held_out if attack.needs_spare else None
     key = digest(
         run_key,
-        [search.name, attack.version, code_digest(attack), option_values(attack)],
+        [search.name, attack.version, *edits_of(attack), option_values(attack)],
         [[(view.name, view.searched) for view in views], code_digest(*(view.build for view in views))],
-        [surrogate and surrogate.key, spare and spare.digest, started_from],
+        [surrogate and surrogate.key, held_out and held_out.digest, started_from],
     )
     return f"{slug(search.name)}-{key[:12]}"
 

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from advbench.hardware import describe_machine
-from advbench.identity import code_digest, digest
-from advbench.options import option_values
-from advbench.progress import say
-from advbench.storage import cache_folder, locked, slug, write_tensors
+from advbench.base.digests import digest
+from advbench.base.hardware import describe_machine
+from advbench.base.options import option_values
+from advbench.base.progress import say
+from advbench.base.storage import cache_folder, locked, slug, write_tensors
+from advbench.models.fingerprint import code_digest
+from advbench.plugins.versions import edits_of
 from advbench.training.checkpoint import UNFINISHED, is_trained, save_trained
 from advbench.training.observer import Epoch, Observer
 from advbench.training.ranks import failing_together, from_first_rank, is_first_rank, world
@@ -39,7 +41,7 @@ class CachedTraining:
             [training.images.digest, training.extra and training.extra.digest, training.augment],
             code_digest(training.defense, training.build_network),
             [training.defense.name, option_values(training.defense), self.labels["arch"]],
-            [recipe, asdict(training.threat), training.seed],
+            [recipe, training.threat.record, training.seed, *edits_of(training.threat)],
         )
 
     @property
@@ -99,7 +101,7 @@ class CachedTraining:
             "shape": training.images.shape,
             "classes": training.images.classes,
             "recipe_values": asdict(training.recipe),
-            "threat": asdict(training.threat),
+            "threat": training.threat.record,
             "seed": training.seed,
             "seconds": history[-1].seconds,
             "kept_epoch": kept.number,

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
-from advbench.options import require
-from advbench.registry import Registry
+from advbench.base.errors import require
+from advbench.plugins.registry import Registry
 from advbench.runs.experiment import Experiment
 from advbench.runs.request import Request, split_list, split_setting
 from advbench.runs.workspace import Workspace

@@ -4,7 +4,8 @@ import re
 import shlex
 from dataclasses import dataclass, fields, replace
 
-from advbench.errors import InputError
+from advbench.base.errors import InputError
+from advbench.threats.threat import DEFAULT_NORM
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Request:
     arch: str = ""
     recipe: str = ""
     epochs: int | None = None
-    norm: str = "linf"
+    norm: str = DEFAULT_NORM
     eps: str = ""
     train_eps: str = ""
     n: int | None = None

@@ -3,8 +3,8 @@
 import glob
 from typing import Any
 
-from advbench.records import IDENTIFYING_FIELDS, RunFolder, now
-from advbench.storage import locked, read_record, slug, write_record
+from advbench.base.storage import locked, read_record, slug, write_record
+from advbench.results.run_folder import IDENTIFYING_FIELDS, RunFolder, now
 
 SUPERSEDED = "superseded"
 

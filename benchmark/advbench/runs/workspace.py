@@ -3,15 +3,16 @@
 from dataclasses import replace
 from functools import cache
 
-from advbench.data.dataset import Dataset, Preprocessing
+from advbench.base.errors import InputError
+from advbench.base.hardware import pick_device
+from advbench.base.storage import read_record
+from advbench.data.dataset import Dataset
 from advbench.data.image_set import ImageSet
-from advbench.errors import InputError
-from advbench.hardware import pick_device
-from advbench.presets import Preset
-from advbench.registry import Registry
+from advbench.data.preprocessing import Preprocessing
+from advbench.plugins.preset import Preset
+from advbench.plugins.registry import Registry
+from advbench.runs.model_under_test import trained_folder
 from advbench.runs.request import Request
-from advbench.runs.subject import trained_folder
-from advbench.storage import read_record
 from advbench.training.checkpoint import DESCRIPTION
 
 

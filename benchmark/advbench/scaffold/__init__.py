@@ -7,10 +7,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from string import Template
 
-from advbench.contract import check_name
-from advbench.errors import InputError
-from advbench.options import require
-from advbench.registry import Registry
+from advbench.base.errors import InputError, require
+from advbench.plugins.registry import Registry
+from advbench.plugins.validation import check_name
 
 
 def new_plugin(kind: str, name: str, parent: Path) -> Path:

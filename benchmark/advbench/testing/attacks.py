@@ -6,19 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from advbench.base.digests import tensor_digest
+from advbench.base.errors import InputError
+from advbench.base.randomness import repeatably
 from advbench.data.image_set import ArrayImages
-from advbench.errors import InputError
 from advbench.evaluation.attack import Attack, Search
-from advbench.evaluation.bench import Bench
+from advbench.evaluation.evaluator import Evaluator
 from advbench.evaluation.judge import Verdicts
-from advbench.evaluation.views import View
-from advbench.identity import tensor_digest
-from advbench.runs.subject import repeatably
-from advbench.testing.specimens import CLASSES, CPU, expect, instance_of, logits_of, tiny_images, tiny_network
-from advbench.threat import Threat
+from advbench.models.views import View
+from advbench.plugins.registry import Registry
+from advbench.testing.tiny_problem import CLASSES, CPU, expect, instance_of, logits_of, tiny_images, tiny_network
+from advbench.threats.threat import Threat
 
 # Radii at which the tiny network has no robust image, so that a sound attack is soon done.
-THREATS = (Threat("linf", 0.3), Threat("l2", 8.0))
+RADII = {"linf": 0.3, "l2": 8.0}
 IMAGES = 4
 
 
@@ -27,13 +28,13 @@ def check_attack(
     *,
     model: nn.Module | None = None,
     views: Sequence[View] = (),
-    threats: Sequence[Threat] = THREATS,
+    threats: Sequence[Threat] = (),
     options: Mapping[str, Any] | None = None,
 ) -> None:
     """The attack must keep to the ball, make headway, repeat itself for one seed, and leave the model alone.
 
-    For an attack that applies only to some models, give one that `check_defense` returned. For one that knows only
-    some norms, give `threats`.
+    For an attack that applies only to some models, give one that `check_defense` returned. Without `threats`, it runs
+    under L∞ and L2, or the one of them that it serves.
     """
     search = Search(instance_of(kind, Attack, options))
     with repeatably():
@@ -41,11 +42,13 @@ def check_attack(
     images, _ = tiny_images().batch(range(IMAGES))
     test_set = ArrayImages(images, logits_of(model, images).argmax(1), CLASSES)
     weights = tensor_digest(model.state_dict())
+    threats = threats or [*filter(search.attack.serves, map(Registry().threat, RADII, RADII.values()))]
+    expect(threats, f"{kind.name} serves neither L∞ nor L2. Give the check `threats`.")
     for threat in threats:
         clean, found = _attack(search, model, views, test_set, threat)
         expect(
             (found.selection < clean.selection).any(),
-            f"At {threat}, {kind.name} brought no image nearer to a mistake. Does it climb the loss, or descend it?",
+            f"At {threat}, {kind.name} brought no image nearer to a mistake. Does it raise the loss, or lower it?",
         )
         again = _attack(search, model, views, test_set, threat)[1]
         expect(torch.equal(found.images, again.images), f"{kind.name} differs for one seed. Draw from `randomness`.")
@@ -55,12 +58,12 @@ def check_attack(
 def _attack(
     search: Search, model: nn.Module, views: Sequence[View], test_set: ArrayImages, threat: Threat
 ) -> tuple[Verdicts, Verdicts]:
-    bench = Bench(model, test_set, 0, CPU, views=views, spare=tiny_images, speedups=())
-    surrogate = bench.surrogate(model) if search.attack.surrogate else None
-    applies = search.attack.applies(bench.target_of(search, surrogate))
+    evaluator = Evaluator(model, test_set, 0, CPU, views=views, held_out=tiny_images, speedups=())
+    surrogate = evaluator.surrogate(model) if search.attack.surrogate else None
+    applies = evaluator.applies(search, threat, surrogate)
     expect(applies, f"{search.name} does not apply to the model. Give the check a `model` to which it does.")
     try:
-        return bench.clean(range(IMAGES)).verdicts, bench.attack(
+        return evaluator.clean(range(IMAGES)).verdicts, evaluator.attack(
             search, threat, range(IMAGES), surrogate=surrogate
         ).verdicts
     except InputError as error:

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advbench.errors import TrainingError
-from advbench.evaluation.classifier import frozen, logits_in
-from advbench.evaluation.views import View
-from advbench.identity import tensor_digest
-from advbench.runs.subject import repeatably
-from advbench.testing.specimens import CLASSES, CPU, expect, instance_of, logits_of, tiny_images, tiny_network
+from advbench.base.digests import tensor_digest
+from advbench.base.errors import TrainingError
+from advbench.base.randomness import repeatably
+from advbench.models.classifier import frozen, logits_in
+from advbench.models.views import View
+from advbench.plugins.registry import Registry
+from advbench.testing.tiny_problem import CLASSES, CPU, expect, instance_of, logits_of, tiny_images, tiny_network
 from advbench.testing.views import check_view
-from advbench.threat import Threat
+from advbench.threats.threat import DEFAULT_NORM
 from advbench.training.defense import Defense
 from advbench.training.observer import Epoch, Observer
 from advbench.training.recipe import Recipe
@@ -70,7 +71,8 @@ def _check_logits(name: str, model: nn.Module) -> None:
 def _check_training(defense: Defense, fresh: nn.Module) -> None:
     """Afterwards `fresh` holds the trained weights."""
     name, recipe = defense.name, Recipe("check", epochs=2, batch_size=8, lr=0.02, weight_decay=0)
-    training = Training(name, defense, tiny_network, tiny_images(), None, False, recipe, Threat("linf", 0.03), 0)
+    threat = Registry().threat(DEFAULT_NORM, 0.03)
+    training = Training(name, defense, tiny_network, tiny_images(), None, False, recipe, threat, 0)
     images, _ = tiny_images().batch(range(4))
     seen: list[tuple[list[Tensor], Tensor]] = []
 

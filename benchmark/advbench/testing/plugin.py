@@ -4,10 +4,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from advbench.contract import check_hooks, check_offer
-from advbench.errors import InputError
-from advbench.importing import import_file
-from advbench.registry import KINDS
+from advbench.base.errors import InputError
+from advbench.plugins.registry import KINDS
+from advbench.plugins.user_files import import_file
+from advbench.plugins.validation import check_hooks, check_offer
 from advbench.testing.attacks import check_attack
 from advbench.testing.defenses import check_defense
 from advbench.testing.views import check_view

@@ -3,10 +3,10 @@
 import torch
 from torch import nn
 
-from advbench.evaluation.views import View, build_views
-from advbench.identity import tensor_digest
-from advbench.runs.subject import repeatably
-from advbench.testing.specimens import expect, logits_of, tiny_images
+from advbench.base.digests import tensor_digest
+from advbench.base.randomness import repeatably
+from advbench.models.views import View, build_views
+from advbench.testing.tiny_problem import expect, logits_of, tiny_images
 
 
 def check_view(view: View, model: nn.Module) -> None:

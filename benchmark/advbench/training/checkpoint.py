@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from advbench.errors import InputError
-from advbench.storage import read_record, read_tensors, replacing, write_record, write_tensors
+from advbench.base.errors import InputError
+from advbench.base.storage import read_record, read_tensors, replacing, write_record, write_tensors
 from advbench.training.ranks import is_first_rank
 
 DESCRIPTION = "model.json"

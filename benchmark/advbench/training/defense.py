@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from advbench.base.options import Configurable
 from advbench.data.image_set import ImageSet
-from advbench.evaluation.ascent import Reading, ascend, steps_of
-from advbench.options import Configurable
-from advbench.threat import Threat
+from advbench.threats.ascent import LossAndGradient, ascend, steps_of
+from advbench.threats.threat import Threat
 from advbench.training.passes import attacking
 from advbench.training.recipe import Recipe
 
@@ -41,7 +41,8 @@ class Defense(Configurable):
 
     name = "plain"
     recipes: ClassVar[Sequence[Recipe]] = (Recipe("default"),)
-    """The first is the default. One named "NAME/DATASET" takes the place of "NAME" on that data set."""
+    """The first is the default. One named "NAME/DATASET" takes the place of "NAME" on that data set, and
+    "NAME/unnormalised" on a network with no normalisation layer."""
 
     def wrap(self, network: Any) -> nn.Module:
         """The model to train and evaluate. It takes images in [0, 1], and returns logits."""
@@ -74,11 +75,11 @@ def perturb(
     It starts from a random point unless given one, and never waits for the device.
     """
 
-    def probe(points: Tensor, _rows: Tensor, _step: int) -> Reading:
+    def probe(points: Tensor, _rows: Tensor, _step: int) -> LossAndGradient:
         points = points.detach().requires_grad_()
         with attacking():
             value = objective(points)
-        return Reading(value.detach(), torch.autograd.grad(value, points)[0])
+        return LossAndGradient(value.detach(), torch.autograd.grad(value, points)[0])
 
     start = threat.sample(images) if start is None else start
     return ascend(probe, threat, images, start, steps_of(step_sizes), len(step_sizes), keep_best=False).points

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from advbench.data.image_set import ImageSet
-from advbench.evaluation.losses import cross_entropy
-from advbench.threat import Threat
+from advbench.threats.goal import ANY_WRONG_CLASS, cross_entropy, predict
+from advbench.threats.threat import Threat
 from advbench.training.defense import perturb
 from advbench.training.ranks import mean_across_ranks, world
 
@@ -26,5 +26,5 @@ def accuracies(
 
         tries = images, perturb(objective, images, threat, [1], images), perturb(objective, images, threat, MANY_STEPS)
         with torch.no_grad():
-            right += torch.stack([(model(points).argmax(1) == labels).sum() for points in tries])
+            right += torch.stack([ANY_WRONG_CLASS.is_safe(predict(model(points)), labels).sum() for points in tries])
     return [round(mean * ranks) / len(sample) for mean in mean_across_ranks(right).tolist()]

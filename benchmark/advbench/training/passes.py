@@ -12,11 +12,11 @@ from types import MethodType
 import torch
 from torch import Tensor, nn
 
-from advbench.evaluation import stem
-from advbench.evaluation.classifier import frozen
-from advbench.hardware import has_fast_bfloat16
-from advbench.layers import multiply_adds, trace_layers
-from advbench.progress import say
+from advbench.base.hardware import has_fast_bfloat16
+from advbench.base.progress import say
+from advbench.models import stem
+from advbench.models.classifier import frozen
+from advbench.models.layers import multiply_adds, trace_layers
 from advbench.training.network import Network
 
 BFLOAT16_PAYS_FROM_MULTIPLY_ADDS = 2_000_000
@@ -55,8 +55,8 @@ def choose_speedups(network: Network, images_seen: int, device: torch.device) ->
     pays = {
         "bfloat16": has_fast_bfloat16(device) and work >= BFLOAT16_PAYS_FROM_MULTIPLY_ADDS,
         "compile": is_long and can_compile(device),
+        "blocked-stem": device.type == "cpu" and any(map(stem.suits, network.modules())),
     }
-    pays["blocked-stem"] = device.type == "cpu" and not pays["compile"] and any(map(stem.suits, network.modules()))
     return tuple(name for name in pays if pays[name])
 
 
@@ -74,7 +74,9 @@ class FastPasses:
     """`saw_attack` says whether any pass so far was differentiated with respect to its images."""
 
     def __init__(self, speedups: tuple[str, ...]) -> None:
-        self.speedups, self.compiled, self.saw_attack = speedups, None, False
+        # The compiler makes a stem of its own.
+        self.speedups = tuple(name for name in speedups if name != "blocked-stem" or "compile" not in speedups)
+        self.compiled, self.saw_attack = None, False
         if "compile" in speedups:
             # Graphs of earlier models would count towards the limit at which torch silently stops compiling.
             torch.compiler.reset()

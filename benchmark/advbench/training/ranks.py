@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
-from advbench.errors import InputError, TrainingError
-from advbench.hardware import pick_device
-from advbench.progress import console
+from advbench.base.errors import InputError, TrainingError
+from advbench.base.hardware import pick_device
+from advbench.base.progress import console
 
 Value = TypeVar("Value")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from advbench.options import require
+from advbench.base.errors import require
 
 Schedule = tuple[tuple[float, float], ...]
 CYCLIC: Schedule = ((0, 0), (0.5, 1), (1, 0))

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from advbench.base.errors import TrainingError, require
+from advbench.base.progress import say, tracking
+from advbench.base.randomness import derive_seed, preserving_global_state, seed_everything
+from advbench.base.storage import read_tensors, write_tensors
 from advbench.data.image_set import ImageSet
-from advbench.errors import TrainingError
-from advbench.evaluation.classifier import frozen
-from advbench.options import require
-from advbench.progress import say, tracking
-from advbench.randomness import derive_seed, preserving_global_state, seed_everything
-from advbench.storage import read_tensors, write_tensors
-from advbench.threat import Threat
+from advbench.models.classifier import frozen
+from advbench.threats.threat import Threat
 from advbench.training.batches import Batches
 from advbench.training.defense import Batch, Defense
 from advbench.training.monitor import accuracies
@@ -112,8 +111,8 @@ class Trainer:
         sample, _ = training.images.batch(order[held_out:][:STATISTICS_IMAGES])
         network.mean.copy_(sample.mean((0, 2, 3))[:, None, None])
         network.std.copy_(sample.std((0, 2, 3))[:, None, None].clamp_min(1e-3))
-        self.speedups = choose_speedups(network, len(images) * self.recipe.epochs, device)
-        self.passes = FastPasses(self.speedups)
+        self.passes = FastPasses(choose_speedups(network, len(images) * self.recipe.epochs, device))
+        self.speedups = self.passes.speedups
         # The monitor's few passes, at other batch sizes, would not repay their compilation.
         self.monitor_passes = FastPasses(tuple(name for name in self.speedups if name != "compile"))
         wrapped: Any = training.defense.wrap(network)

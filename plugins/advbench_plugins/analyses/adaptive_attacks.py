@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from advbench import Analysis, Attack, Specimen, interval, require
+from advbench import Analysis, AnalyzedModel, Attack, interval, require
 from advbench_plugins.analyses.drawing import percent, sections
 from advbench_plugins.attacks.frequency import Frequency
 from advbench_plugins.attacks.pgd import PGD
@@ -26,8 +26,8 @@ class AdaptiveAttacks(Analysis):
     def __post_init__(self) -> None:
         require(min(self.steps, self.draws) >= 1, f"{self.name}.steps and {self.name}.draws must be at least 1.")
 
-    def measure(self, specimen: Specimen) -> Iterator[dict[str, Any]]:
-        with specimen.running() as target:
+    def measure(self, analyzed: AnalyzedModel) -> Iterator[dict[str, Any]]:
+        with analyzed.running() as target:
             views, randomized = list(target.views), target.randomized
         pgd = f"PGD-{self.steps}"
         with_eot = {"": 1, " + EOT": self.draws} if randomized else {"": 1}
@@ -38,13 +38,13 @@ class AdaptiveAttacks(Analysis):
         }
         strongest = f"{pgd}{list(with_eot)[-1]}"
         on_views = {f"{strongest} on {view}": (paper[strongest], view) for view in views}
-        report = specimen.report({**paper, **on_views})
+        report = analyzed.report({**paper, **on_views})
         rows = [
             ("none", "clean", report.clean_accuracy),
             *((name, "paper" if name in paper else "view", value) for name, value in report.accuracies.items()),
             ("worst case of these", "worst", report.robust_accuracy),
         ]
-        count = len(specimen.images)
+        count = len(analyzed.images)
         for attack, kind, accuracy in rows:
             if accuracy is not None:
                 low, high = map(percent, interval([accuracy] * count))

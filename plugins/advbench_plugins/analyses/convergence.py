@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from advbench import Analysis, Specimen, require, say
+from advbench import Analysis, AnalyzedModel, require, say
 from advbench_plugins.analyses.drawing import by_model, legend, percent, setting
 
 if TYPE_CHECKING:
@@ -23,21 +23,21 @@ class Convergence(Analysis):
     def __post_init__(self) -> None:
         require(self.every >= 1, f"convergence.every must be at least 1, not {self.every}.")
 
-    def check(self, specimens: Sequence[Specimen]) -> None:
+    def check(self, models: Sequence[AnalyzedModel]) -> None:
         require(
-            all(specimen.has_history for specimen in specimens),
+            all(analyzed.has_history for analyzed in models),
             "convergence follows a training run, and this model is already trained. Give --defense, not --model.",
         )
 
-    def measure(self, specimen: Specimen) -> Iterator[dict[str, Any]]:
-        for log, load in specimen.history():
+    def measure(self, analyzed: AnalyzedModel) -> Iterator[dict[str, Any]]:
+        for log, load in analyzed.history():
             if log["number"] % self.every and log["number"] != log["total"]:
                 continue
             report = load().report()
-            say(f"{specimen.title}: epoch {log['number']}, robust accuracy {report.robust_accuracy:.1%}")
+            say(f"{analyzed.title}: epoch {log['number']}, robust accuracy {report.robust_accuracy:.1%}")
             low, high = report.interval
             yield {
-                "n": len(specimen.images),
+                "n": len(analyzed.images),
                 "epoch": log["number"],
                 "train_seconds": round(log["seconds"], 2),
                 "clean": percent(report.clean_accuracy),

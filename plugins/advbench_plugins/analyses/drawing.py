@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
-from advbench import Threat
+from advbench import format_eps
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,7 +22,7 @@ def percent(fraction: float) -> float:
 def setting(table: "DataFrame") -> str:
     """The data, the threat and the number of images, for a title."""
     first = table.iloc[0]
-    threat = Threat(first["norm"], first["eps"]) if table["eps"].nunique() == 1 else first["norm"]
+    threat = f"{first['norm']} {format_eps(first['eps'])}" if table["eps"].nunique() == 1 else first["norm"]
     return f"{first['dataset']}, {threat}, {first['n']:,} images"
 
 

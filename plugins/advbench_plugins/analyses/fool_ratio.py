@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from advbench import Analysis, Specimen, interval
+from advbench import Analysis, AnalyzedModel, interval
 from advbench_plugins.analyses.drawing import by_model, centred, percent, setting
 from advbench_plugins.attacks.fourier import SFA, SSFA, patterns, random_signs, samples_of
 
@@ -19,11 +19,11 @@ class FoolRatio(Analysis):
 
     name = "fool-ratio"
 
-    def measure(self, specimen: Specimen) -> Iterator[dict[str, Any]]:
-        images, threat = specimen.images, specimen.threat
+    def measure(self, analyzed: AnalyzedModel) -> Iterator[dict[str, Any]]:
+        images, threat = analyzed.images, analyzed.threat
         ratios, chosen = dict.fromkeys(COLOURS, 0.0), {name: set[str]() for name in COLOURS}
-        with specimen.running() as target:
-            for sample in samples_of(model := target.oracle(), images, specimen.seed, specimen.device):
+        with analyzed.running() as target:
+            for sample in samples_of(model := target.oracle(), images, analyzed.seed, analyzed.device):
                 share = len(sample.images) / len(images)
                 ratios["noise"] += share * sample.fool_ratio(random_signs(sample.images, threat))
                 for attack in (SFA(), SSFA()):

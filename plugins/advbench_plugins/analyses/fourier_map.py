@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from advbench import Analysis, Specimen, Target, require, tracking
+from advbench import Analysis, AnalyzedModel, Target, require, tracking
 from advbench_plugins.analyses.drawing import centred, heat_map, percent, sections
 from advbench_plugins.attacks.fourier import lattice, random_signs, samples_of
 
@@ -22,7 +22,7 @@ def _quickest(target: Target, images: Tensor) -> Target:
     def seconds(form: Target) -> float:
         return min(timeit.repeat(lambda: form.logits(images, None, 1).cpu(), number=1, repeat=4))
 
-    return min(target.at("plain"), target.at("precise"), key=seconds)
+    return min(target.at("plain"), target.at("float32"), key=seconds)
 
 
 class FourierMap(Analysis):
@@ -36,14 +36,14 @@ class FourierMap(Analysis):
     def __post_init__(self) -> None:
         require(self.frequencies >= 1, f"fourier-map.frequencies must be at least 1, not {self.frequencies}.")
 
-    def measure(self, specimen: Specimen) -> Iterator[dict[str, Any]]:
-        images, threat = specimen.images, specimen.threat
+    def measure(self, analyzed: AnalyzedModel) -> Iterator[dict[str, Any]]:
+        images, threat = analyzed.images, analyzed.threat
         _, height, width = images.shape
-        frequencies, _ = lattice((height, width), self.frequencies, specimen.device)
+        frequencies, _ = lattice((height, width), self.frequencies, analyzed.device)
         ratios, noise, done = torch.zeros(len(frequencies), dtype=torch.float64), 0.0, 0.0
-        with specimen.running() as target, tracking(f"{specimen.title}: {self.name}") as show:
-            model = _quickest(target, images.batch(range(64), specimen.device)[0])
-            for sample in samples_of(model, images, specimen.seed, specimen.device):
+        with analyzed.running() as target, tracking(f"{analyzed.title}: {self.name}") as show:
+            model = _quickest(target, images.batch(range(64), analyzed.device)[0])
+            for sample in samples_of(model, images, analyzed.seed, analyzed.device):
                 share = len(sample.images) / len(images)
 
                 def progress(fraction: float, done: float = done, share: float = share) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from advbench import Analysis, ImageSet, Randomness, Specimen, require, tracking
+from advbench import Analysis, AnalyzedModel, ImageSet, Randomness, require, tracking
 from advbench_plugins.analyses.drawing import by_model, legend
 from advbench_plugins.analyses.gaussian_filter import PAPER_DELTA, Neighbourhood, block_size, split_errors
 
@@ -17,13 +17,13 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-def _probabilities(specimen: Specimen, images: ImageSet) -> Tensor:
+def _probabilities(analyzed: AnalyzedModel, images: ImageSet) -> Tensor:
     """The model's softmax outputs. A random model's are averaged over draws."""
     parts, step = [], block_size(images)
-    with specimen.running() as target:
+    with analyzed.running() as target:
         for start in range(0, len(images), step):
-            batch = images.batch(range(start, start + step), specimen.device)[0]
-            parts.append(target.logits(batch, Randomness.for_images(batch, specimen.seed)).softmax(2).mean(0).float())
+            batch = images.batch(range(start, start + step), analyzed.device)[0]
+            parts.append(target.logits(batch, Randomness.for_images(batch, analyzed.seed)).softmax(2).mean(0).float())
     return torch.cat(parts)
 
 
@@ -41,8 +41,8 @@ class FrequencyErrors(Analysis):
         require(self.delta > 0, f"frequency-errors.delta must be positive, not {self.delta}.")
         require(self.scale >= 0, f"frequency-errors.scale must be positive, or 0 to have it chosen, not {self.scale}.")
 
-    def measure_all(self, specimens: Sequence[Specimen]) -> list[Any]:
-        images, device = specimens[0].spare() or specimens[0].images, specimens[0].device
+    def measure_all(self, models: Sequence[AnalyzedModel]) -> list[Any]:
+        images, device = models[0].held_out() or models[0].images, models[0].device
         if len(images) > self.images:
             order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
             images = images.subset(order[: self.images].sort().values)
@@ -53,11 +53,11 @@ class FrequencyErrors(Analysis):
         kernel = {"n": len(images), "delta": self.delta, "scale": scale}
         kernel["self_weight"] = near.self_weight(scale, self.delta)
 
-        stages = [[(log["number"], load) for log, load in specimen.history()] for specimen in specimens]
+        stages = [[(log["number"], load) for log, load in analyzed.history()] for analyzed in models]
         outputs: list[Tensor] = []
-        for specimen, epochs in zip(specimens, stages, strict=True):
-            epochs += [] if epochs else [(None, lambda specimen=specimen: replace(specimen))]
-            with tracking(f"{specimen.title}: outputs") as show:
+        for analyzed, epochs in zip(models, stages, strict=True):
+            epochs += [] if epochs else [(None, lambda analyzed=analyzed: replace(analyzed))]
+            with tracking(f"{analyzed.title}: outputs") as show:
                 for place, (_, load) in enumerate(epochs):
                     outputs.append(_probabilities(load(), images))
                     show((place + 1) / len(epochs))

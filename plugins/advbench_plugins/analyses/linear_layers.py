@@ -1,19 +1,14 @@
-"""Find the convolutions and linear maps that a model runs, however it is written.
+"""The convolutions and linear maps that a model runs, each with the normalisation that follows it."""
 
-Calls are watched rather than modules, so functional code, exported graphs and weights computed on the fly all count.
-"""
-
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from advbench import trace_layers
 from advbench_plugins.analyses.convolution import Convolution, Pair, pair
-
-CONVOLUTION_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 
 
 @dataclass(frozen=True)
@@ -42,61 +37,35 @@ class Layer:
         return operator.svd(self.stride if self.is_pointwise else pair(rounded), vectors=False).values
 
 
-class _Watcher(TorchFunctionMode):
-    def __init__(self, model: nn.Module) -> None:
-        self.layers: list[Layer] = []
-        self.names = {id(weight): name.removesuffix(".weight") for name, weight in model.named_parameters()}
-        self.entered: tuple[str, Pair] | None = None
-        self.last_output: Tensor | None = None
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        output, kind = func(*args, **(kwargs or {})), getattr(func, "__name__", "").partition(".")[0]
-        if kind in ("conv2d", "linear"):
-            self._add(kind, dict(zip(CONVOLUTION_ARGUMENTS, args, strict=False)) | (kwargs or {}))
-            self.last_output = output if kind == "conv2d" or output.ndim == 2 else None
-        elif self.last_output is not None and args and args[0] is self.last_output:
-            if kind == "batch_norm":
-                self._normalise(self.last_output, lambda inputs: func(inputs, *args[1:], **(kwargs or {})))
-            elif output is self.last_output:
-                # It was changed in place, as by ReLU(inplace=True), so what follows is no longer part of the layer.
-                self.last_output = None
-        return output
-
-    def _add(self, kind: str, call: dict[str, Any]) -> None:
-        weight, (name, size) = call["weight"], self.entered or ("", pair(call["input"].shape[-2:]))
-        name, self.entered = name or self.names.get(id(weight), f"{kind} {len(self.layers) + 1}"), None
-        if repeats := sum(layer.name.partition(" (call ")[0] == name for layer in self.layers):
-            name = f"{name} (call {repeats + 1})"
-        if kind == "linear":
-            self.layers.append(Layer(name, weight.reshape(-1, weight.shape[-1], 1, 1).double(), (1, 1)))
-        else:
-            steps = pair(call.get("stride", 1)), pair(call.get("dilation", 1))
-            self.layers.append(Layer(name, weight.double(), size, *steps, call.get("groups", 1)))
-
-    def _normalise(self, inputs: Tensor, normalise: Callable[[Tensor], Tensor]) -> None:
-        # Reading the gains off two constant inputs serves every form of the call. They are all zero if the layer uses
-        # the batch's own statistics, and then it is not a linear map.
-        high, low = (normalise(torch.full_like(inputs, level)).double() for level in (256, 0))
-        gains, layer = ((high - low)[0] / 256).reshape(inputs.shape[1], -1)[:, 0], self.layers[-1]
-        if torch.allclose(normalise(inputs).double(), low + (high - low) / 256 * inputs, rtol=0.05, atol=0.05):
-            self.layers[-1] = replace(layer, weight=layer.weight * gains.view(-1, 1, 1, 1), normalised=True)
+def _normalised(layer: Layer, inputs: Tensor, normalise: Callable[[Tensor], Tensor]) -> Layer:
+    # Reading the gains off two constant inputs serves every form of the call. They are all zero if the layer uses
+    # the batch's own statistics, and then it is not a linear map.
+    high, low = (normalise(torch.full_like(inputs, level)).double() for level in (256, 0))
+    if not torch.allclose(normalise(inputs).double(), low + (high - low) / 256 * inputs, rtol=0.05, atol=0.05):
+        return layer
+    gains = ((high - low)[0] / 256).reshape(inputs.shape[1], -1)[:, 0]
+    return replace(layer, weight=layer.weight * gains.view(-1, 1, 1, 1), normalised=True)
 
 
+@torch.no_grad()
 def find_layers(model: nn.Module, images: Tensor) -> list[Layer]:
     """The layers in the order in which they run. The model must be in eval mode."""
-    watcher = _Watcher(model)
-    paths = {module: path for path, module in model.named_modules() if isinstance(module, nn.Conv2d)}
-
-    def enter(module: Any, inputs: tuple[Tensor, ...]) -> None:
-        # A module may pad its input before the call, and the size wanted is the one before that.
-        watcher.entered = (paths[module], pair(inputs[0].shape[-2:])) if inputs else None
-
-    hooks = [module.register_forward_pre_hook(enter) for module in paths]
-    weights = (weight.dtype for weight in model.parameters() if weight.is_floating_point())
-    try:
-        with torch.no_grad(), watcher:
-            model(images.to(next(weights, images.dtype), copy=True))
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return watcher.layers
+    layers: list[Layer] = []
+    uses: Counter[str] = Counter()
+    open_to_normalisation = False
+    for call in trace_layers(model, images):
+        if call.kind == "batch_norm":
+            if call.follows and open_to_normalisation:
+                layers[-1] = _normalised(layers[-1], call.arguments["input"], call.again)
+            open_to_normalisation = False
+            continue
+        name, arguments = call.path or f"{call.kind} {len(layers) + 1}", call.arguments
+        uses[name] += 1
+        name, weight = name + f" (call {uses[name]})" * (uses[name] > 1), arguments["weight"].double()
+        if call.kind == "linear":
+            layers.append(Layer(name, weight.reshape(-1, weight.shape[-1], 1, 1), (1, 1)))
+        else:
+            steps = pair(arguments.get("stride", 1)), pair(arguments.get("dilation", 1))
+            layers.append(Layer(name, weight, pair(call.shape[-2:]), *steps, arguments.get("groups", 1)))
+        open_to_normalisation = call.kind == "conv2d" or call.output.ndim == 2
+    return layers

@@ -3,21 +3,23 @@
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from advbench import (
     Analysis,
+    AnalyzedModel,
     Attack,
     Randomness,
     Report,
-    Specimen,
     Target,
     Threat,
-    climb,
+    ascend_on,
     cross_entropy,
     require,
     steps_of,
@@ -53,7 +55,7 @@ class _Gradients(Attack):
         # A first step of eps, which alone is FGSM, then shorter ones, down a cosine.
         sizes = [(1 + math.cos(math.pi * step / self.steps)) / (2 if step == 0 else 4) for step in range(self.steps)]
         options: Row = {"rule": steps_of(sizes), "steps": self.steps, "draws": self.draws, "start": images.clone()}
-        return climb(target, images, labels, threat, randomness, loss=cross_entropy, **options).points
+        return ascend_on(target, images, labels, threat, randomness, loss=cross_entropy, **options).points
 
 
 class _Transfer(Transfer):
@@ -79,14 +81,14 @@ def _check(name: str, points: dict[str, float], failed: bool | None, finding: st
 
 
 class _Checklist:
-    def __init__(self, specimen: Specimen, queries: int) -> None:
-        self.specimen, self.queries = specimen, queries
-        self._reports = cache(lambda attack, threat, view: specimen.report({"pgd": (attack, view)}, threat))
-        with specimen.running() as target:
+    def __init__(self, analyzed: AnalyzedModel, queries: int) -> None:
+        self.analyzed, self.queries = analyzed, queries
+        self._reports = cache(lambda attack, threat, view: analyzed.report({"pgd": (attack, view)}, threat))
+        with analyzed.running() as target:
             self.views, self.randomized = list(target.views), target.randomized
 
     def pgd(self, threat: Threat | None = None, view: str = "", **options: int) -> Report:
-        return self._reports(_Gradients(**options), threat or self.specimen.threat, view)
+        return self._reports(_Gradients(**options), threat or self.analyzed.threat, view)
 
     def gradients(self) -> list[Row]:
         faults = {"masked-gradients": "zero on most images", "nan-gradients": "NaN or infinite"}
@@ -117,10 +119,10 @@ class _Checklist:
         return _check("EOT draws", points, is_lower(most, usual), finding, "Noise hides the gradient: use more draws.")
 
     def radii(self) -> list[Row]:
-        threat = self.specimen.threat
-        whole = 1.0 if threat.norm == "linf" else math.sqrt(math.prod(self.specimen.images.shape))
+        threat = self.analyzed.threat
+        whole = float(threat.size(threat.direction(torch.ones(1, *self.analyzed.images.shape)).sign()))
         reports = {f"{factor:g}×": self.pgd(threat.scaled(factor)) for factor in RADII if factor * threat.eps < whole}
-        reports["∞"] = unbounded = self.pgd(Threat(threat.norm, whole))
+        reports["∞"] = unbounded = self.pgd(replace(threat, eps=whole))
         points = {"0": unbounded.clean_accuracy} | {name: each.robust_accuracy for name, each in reports.items()}
         survivors = unbounded.robust_accuracy > SURVIVORS_ALLOWED * unbounded.clean_accuracy
         ordered = list(reports.values())
@@ -135,7 +137,7 @@ class _Checklist:
     @cached_property
     def black_box_report(self) -> Report:
         attacks = {"noise": Noise(), "Square": Square(queries=self.queries), "transfer": _Transfer()}
-        return self.specimen.report(attacks)
+        return self.analyzed.report(attacks)
 
     def black_box(self) -> list[Row]:
         black, white = self.black_box_report, self.pgd()
@@ -165,17 +167,17 @@ class Sanity(Analysis):
     def __post_init__(self) -> None:
         require(self.queries >= 1, f"sanity.queries must be at least 1, not {self.queries}.")
 
-    def check(self, specimens: Sequence[Specimen]) -> None:
-        require(all(each.threat.eps for each in specimens), "At eps 0 no attack can do anything. Give a larger --eps.")
+    def check(self, models: Sequence[AnalyzedModel]) -> None:
+        require(all(each.threat.eps for each in models), "At eps 0 no attack can do anything. Give a larger --eps.")
 
-    def measure(self, specimen: Specimen) -> Iterator[Row]:
-        each = _Checklist(specimen, self.queries)
+    def measure(self, analyzed: AnalyzedModel) -> Iterator[Row]:
+        each = _Checklist(analyzed, self.queries)
         require(
             each.pgd(steps=1).clean_accuracy > 0,
-            f"{specimen.title} gets every clean image wrong, so there is nothing to attack. Check the data and labels.",
+            f"{analyzed.title} gets every clean image wrong, so there is nothing to attack. Check the data and labels.",
         )
         for check in (each.gradients, each.one_step, each.steps, each.draws, each.radii, each.black_box, each.on_views):
-            yield from ({"n": len(specimen.images), **row} for row in check())
+            yield from ({"n": len(analyzed.images), **row} for row in check())
 
     def summarize(self, table: "DataFrame") -> "DataFrame":
         return table[["model", "check", "verdict", "finding"]].drop_duplicates()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
-from advbench import Analysis, Specimen, require, tracking
+from advbench import Analysis, AnalyzedModel, require, tracking
 from advbench_plugins.analyses.drawing import centred, heat_map, panels, sections
 from advbench_plugins.analyses.linear_layers import find_layers
 
@@ -22,15 +22,15 @@ class LayerSpectra(Analysis):
 
     name = "spectrum"
 
-    def measure(self, specimen: Specimen) -> Iterator[dict[str, Any]]:
-        with specimen.running() as target:
-            layers = find_layers(target.model, specimen.images.batch(range(2), specimen.device)[0])
+    def measure(self, analyzed: AnalyzedModel) -> Iterator[dict[str, Any]]:
+        with analyzed.running() as target:
+            layers = find_layers(target.model, analyzed.images.batch(range(2), analyzed.device)[0])
         require(
             bool(layers),
-            f"{specimen.title} runs no 2-D convolution or linear layer that can be seen from Python, so it has no "
+            f"{analyzed.title} runs no 2-D convolution or linear layer that can be seen from Python, so it has no "
             "spectrum. If it is TorchScript, give the module that it was made from.",
         )
-        with tracking(f"{specimen.title}: {self.name}") as show:
+        with tracking(f"{analyzed.title}: {self.name}") as show:
             for place, layer in enumerate(layers):
                 require(bool(layer.weight.isfinite().all()), f"The weights of {layer.name} are not all finite.")
                 values, (outputs, inputs, *kernel) = layer.singular_values(), layer.weight.shape

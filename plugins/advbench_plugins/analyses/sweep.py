@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from advbench import Analysis, Specimen, require, run
+from advbench import Analysis, AnalyzedModel, require, run
 from advbench_plugins.analyses.drawing import MARKERS, as_number, legend, panels, setting
 
 if TYPE_CHECKING:
@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
-def _settings(specimen: Specimen) -> dict[str, str]:
-    pairs = specimen.experiment.request.set if specimen.experiment else ()
+def _settings(analyzed: AnalyzedModel) -> dict[str, str]:
+    pairs = analyzed.experiment.request.set if analyzed.experiment else ()
     return dict(pair.rpartition("=")[::2] for pair in pairs)
 
 
@@ -30,21 +30,21 @@ class Sweep(Analysis):
     compares = True
     takes_attacks = True
 
-    def check(self, specimens: Sequence[Specimen]) -> None:
-        values = {pair for each in specimens for pair in [*_settings(each).items(), ("eps", str(each.threat.eps))]}
+    def check(self, models: Sequence[AnalyzedModel]) -> None:
+        values = {pair for each in models for pair in [*_settings(each).items(), ("eps", str(each.threat.eps))]}
         require(
             len(values) > len(dict(values)),
             "Nothing is swept. Give several values, as in --set phaseat.heads=1,2,3,5 or --eps 2/255,4/255.",
         )
 
-    def measure(self, specimen: Specimen) -> Iterator[dict[str, Any]]:
-        assert specimen.experiment is not None
-        done = run(specimen.experiment.request)
+    def measure(self, analyzed: AnalyzedModel) -> Iterator[dict[str, Any]]:
+        assert analyzed.experiment is not None
+        done = run(analyzed.experiment.request)
         for error in done.failures.values():
             raise error
-        options = {f"set:{name}": value for name, value in _settings(specimen).items()}
+        options = {f"set:{name}": value for name, value in _settings(analyzed).items()}
         for row in done.rows:
-            if math.isclose(row["eps"], specimen.threat.eps):
+            if math.isclose(row["eps"], analyzed.threat.eps):
                 yield options | row
 
     def summarize(self, table: "DataFrame") -> "DataFrame":

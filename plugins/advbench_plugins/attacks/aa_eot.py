@@ -1,9 +1,12 @@
+from functools import partial
+from typing import Any
+
 from torch import Tensor
 
-from advbench import Attack, Randomness, Target, Threat, cross_entropy, require
+from advbench import Attack, Randomness, Target, Threat, require
 from advbench_plugins.attacks.apgd import apgd_rule, dlr, targeted_dlr
+from advbench_plugins.attacks.best_so_far import BestSoFar
 from advbench_plugins.attacks.fab import fab
-from advbench_plugins.attacks.hunt import Hunt
 
 
 class AutoAttackEOT(Attack):
@@ -21,19 +24,20 @@ class AutoAttackEOT(Attack):
     def __call__(
         self, target: Target, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness
     ) -> Tensor:
-        hunt = Hunt(target, images, labels, threat, randomness)
-        rivals = list(hunt.ranked_rivals(self.targets).T)
-        ascents = [(cross_entropy, []), (dlr, []), *((targeted_dlr, [classes]) for classes in rivals)]
-        stages = len(ascents) + len(rivals)
+        best = BestSoFar(target, images, labels, threat, randomness)
+        nearest = list(best.nearest_classes(self.targets).T)
+        ascents: list[tuple[Any, list[Tensor]]] = [(target.goal.cross_entropy, []), (partial(dlr, target.goal), [])]
+        ascents += [(partial(targeted_dlr, target.goal), [classes]) for classes in nearest]
+        stages = len(ascents) + len(nearest)
         for stage, (loss, columns) in enumerate(ascents):
-            rows, rule = hunt.standing, apgd_rule(self.steps)
+            rows, rule = best.robust, apgd_rule(self.steps)
             columns = [column[rows] for column in columns]
-            hunt.climb(rows, stage, loss=loss, columns=columns, rule=rule, steps=self.steps, draws=self.draws)
+            best.ascend(rows, stage, loss=loss, columns=columns, rule=rule, steps=self.steps, draws=self.draws)
             target.progress((stage + 1) / stages)
-        for stage, classes in enumerate(rivals, len(ascents)):
-            if len(rows := hunt.standing):
+        for stage, classes in enumerate(nearest, len(ascents)):
+            if len(rows := best.robust):
                 draws = randomness[rows].fork(stage)
                 found = fab(target, images[rows], labels[rows], classes[rows], threat, draws, self.steps, self.draws)
-                hunt.consider(rows, found)
+                best.consider(rows, found)
             target.progress((stage + 1) / stages)
-        return hunt.points
+        return best.points

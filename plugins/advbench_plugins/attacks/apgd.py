@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
-from advbench import Rule, Walk, logit_of, margins, per_image
+from advbench import Ascent, Goal, Rule, per_image
 
 
-def dlr(logits: Tensor, labels: Tensor) -> Tensor:
+def dlr(goal: Goal, logits: Tensor, labels: Tensor) -> Tensor:
     """The difference-of-logits ratio. With two classes there is no third logit to scale by, so it is the margin."""
     if logits.shape[2] < 3:
-        return margins(logits, labels).mean(0)
+        return goal.margins(logits, labels).mean(0)
     top = logits.topk(3).values
-    return (margins(logits, labels) / (top[..., 0] - top[..., 2] + 1e-12)).mean(0)
+    return (goal.margins(logits, labels) / (top[..., 0] - top[..., 2] + 1e-12)).mean(0)
 
 
-def targeted_dlr(logits: Tensor, labels: Tensor, rivals: Tensor) -> Tensor:
-    lead = logit_of(logits, rivals) - logit_of(logits, labels)
+def targeted_dlr(goal: Goal, logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
+    lead = goal.targeted_margins(logits, labels, classes)
     if logits.shape[2] < 4:
         return lead.mean(0)
     top = logits.topk(4).values
@@ -36,31 +36,31 @@ def checkpoints(steps: int) -> dict[int, int]:
 def apgd_rule(steps: int) -> Rule:
     windows = checkpoints(steps)
 
-    def rule(walk: Walk, step: int) -> Tensor:
-        memory, point, direction = walk.memory, walk.point, walk.threat.direction(walk.gradient)
+    def rule(state: Ascent, step: int) -> Tensor:
+        memory, point, direction = state.memory, state.point, state.threat.direction(state.gradient)
         if step == 0:
-            memory["size"] = torch.full_like(walk.value, 2 * walk.threat.eps)
+            memory["size"] = torch.full_like(state.value, 2 * state.threat.eps)
             memory["rises"], memory["halved"] = (
-                torch.zeros_like(walk.value),
-                torch.ones_like(walk.value, dtype=torch.bool),
+                torch.zeros_like(state.value),
+                torch.ones_like(state.value, dtype=torch.bool),
             )
-            memory |= {"last_value": walk.value, "checked_value": walk.value, "best_direction": direction.clone()}
-        improved = (walk.value >= walk.best_value).nonzero()[:, 0]
+            memory |= {"last_value": state.value, "checked_value": state.value, "best_direction": direction.clone()}
+        improved = (state.value >= state.best_value).nonzero()[:, 0]
         memory["best_direction"][improved] = direction[improved]
-        memory["rises"] += walk.value > memory["last_value"]
+        memory["rises"] += state.value > memory["last_value"]
         if step in windows:
-            stalled = ~memory["halved"] & (memory["checked_value"] >= walk.best_value)
+            stalled = ~memory["halved"] & (memory["checked_value"] >= state.best_value)
             halve = (memory["rises"] <= 0.75 * windows[step]) | stalled
-            memory |= {"halved": halve, "checked_value": walk.best_value, "rises": torch.zeros_like(walk.value)}
+            memory |= {"halved": halve, "checked_value": state.best_value, "rises": torch.zeros_like(state.value)}
             memory["size"] = torch.where(halve, memory["size"] / 2, memory["size"])
-            point = torch.where(per_image(halve), walk.best, point)
+            point = torch.where(per_image(halve), state.best, point)
             direction = torch.where(per_image(halve), memory["best_direction"], direction)
-        ahead = walk.ball.project_(direction.mul_(per_image(memory["size"])).add_(point))
+        ahead = state.ball.project_(direction.mul_(per_image(memory["size"])).add_(point))
         if step:
             # x + 0.75·(ahead − x) + 0.25·(x − previous)
             ahead.mul_(0.75).add_(point, alpha=0.5).sub_(memory["previous"], alpha=0.25)
         # The reference compares the first step's loss with zero, not with the start's.
-        memory |= {"previous": point, "last_value": walk.value if step else torch.zeros_like(walk.value)}
+        memory |= {"previous": point, "last_value": state.value if step else torch.zeros_like(state.value)}
         return ahead
 
     return rule

@@ -6,7 +6,7 @@ It is written here because the library's version cannot average over draws, and 
 import torch
 from torch import Tensor
 
-from advbench import Randomness, Target, Threat, margin, per_image, targeted_margin
+from advbench import Randomness, Target, Threat, per_image
 
 OVERSHOOT, LARGEST_BIAS, RETREAT = 1.05, 0.1, 0.9
 MOST_NEWTON_STEPS = 12
@@ -19,7 +19,7 @@ def move_to_plane(points: Tensor, normal: Tensor, rise: Tensor, threat: Threat) 
     Newton's method reaches it from below in a few steps, with no sorting.
     """
     flat, uphill = points.flatten(1), normal.flatten(1) * rise.sign()[:, None]
-    velocity = uphill.sign() if threat.norm == "linf" else uphill
+    velocity = threat.direction(uphill.view(points.shape)).flatten(1)
     slopes, needed = uphill * velocity, rise.abs()[:, None]
     time = needed / slopes.sum(1, keepdim=True).clamp_min(1e-30)
     for _ in range(MOST_NEWTON_STEPS):
@@ -40,7 +40,7 @@ def fab(
     target: Target,
     images: Tensor,
     labels: Tensor,
-    rivals: Tensor,
+    classes: Tensor,
     threat: Threat,
     randomness: Randomness,
     steps: int,
@@ -50,11 +50,11 @@ def fab(
     found, closest = images.clone(), torch.full((len(images),), torch.inf, device=images.device)
     rows, clean, point = torch.arange(len(images), device=images.device), images, images
     for step in range(steps):
-        goals, stream = (labels[rows], rivals[rows]), randomness[rows].fork(step)
-        logits, gradient = target.gradient(point, targeted_margin, *goals, randomness=stream, draws=draws)
+        wanted, stream = (labels[rows], classes[rows]), randomness[rows].fork(step)
+        logits, gradient = target.gradient(point, target.goal.targeted_margin, *wanted, randomness=stream, draws=draws)
         scale = gradient.abs().amax((1, 2, 3)).clamp_min(1e-30)
         normal = gradient / per_image(scale)
-        rise = (-targeted_margin(logits, *goals).float() / scale).nan_to_num(0).clamp(-1e6, 1e6)
+        rise = (-target.goal.targeted_margin(logits, *wanted).float() / scale).nan_to_num(0).clamp(-1e6, 1e6)
         here = move_to_plane(point, normal, rise, threat)
         home = move_to_plane(clean, normal, rise + (normal * (point - clean)).sum((1, 2, 3)), threat)
         near, far = threat.size(here).clamp_min(1e-8), threat.size(home).clamp_min(1e-8)
@@ -62,9 +62,9 @@ def fab(
         point = point.add(here, alpha=OVERSHOOT).lerp_(clean.add(home, alpha=OVERSHOOT), bias).clamp_(0, 1)
 
         logits, distance = target.logits(point, stream.fork("check"), draws), threat.size(point - clean)
-        crossed = margin(logits, goals[0]) > 0
+        crossed = target.goal.margin(logits, wanted[0]) > 0
         inside = (crossed & (distance <= threat.eps)).nonzero()[:, 0]
-        done = inside[target.broken(point[inside], goals[0][inside], logits[:, inside], stream[inside])]
+        done = inside[target.broken(point[inside], wanted[0][inside], logits[:, inside], stream[inside])]
         record = (crossed & (distance < closest[rows])).index_fill(0, done, True)
         found[rows[record]], closest[rows[record]] = point[record], distance[record]
         point = point.lerp(clean, per_image(crossed * (1 - RETREAT)))

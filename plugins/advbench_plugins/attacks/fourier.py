@@ -2,12 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from advbench import Attack, ImageSet, Oracle, Randomness, Target, Threat, margins, per_image, require, say
+from advbench import (
+    Attack,
+    Goal,
+    ImageSet,
+    Oracle,
+    Randomness,
+    Target,
+    Threat,
+    per_image,
+    predict,
+    require,
+    say,
+)
 
 SEARCH_IMAGES = 512
 ROUNDS = ((8, 128), (64, 16))
@@ -50,25 +63,21 @@ def lattice(size: tuple[int, ...], limit: int, device: torch.device | None = Non
     return torch.cartesian_prod(*axes), [math.ceil(side / counts[side]) for side in size]
 
 
-def _predictions(logits: Tensor) -> Tensor:
-    return logits.argmax(2).masked_fill_(logits.isnan().any(2), -1)
-
-
 class Sample:
     """Images, and what the model predicts for them. A random model meets the same draws with and without a change."""
 
     def __init__(self, model: Oracle | Target, images: Tensor, seed: int = 0) -> None:
         self.model, self.images, self.draws = model, images, Randomness.for_images(images, seed).fork("fool ratio")
         logits = model.logits(images, self.draws, 1)
-        self.predictions = _predictions(logits)[0]
+        self.predictions = predict(logits)[0]
         self.leads = self._leads(logits, slice(None))[0]
 
     def _fooled(self, logits: Tensor, rows: slice) -> Tensor:
-        return _predictions(logits) != self.predictions[rows]
+        return predict(logits) != self.predictions[rows]
 
     def _leads(self, logits: Tensor, rows: slice) -> Tensor:
         """How far the best other class is ahead of the first prediction."""
-        return margins(logits, self.predictions[rows].clamp_min(0)).double()
+        return Goal().margins(logits, self.predictions[rows].clamp_min(0)).double()
 
     def least_sure(self, count: int) -> "Sample":
         return Sample(self.model, self.images[self.leads.neg().argsort(stable=True)[:count]])
@@ -125,11 +134,20 @@ def stand_in_images(count: int, like: Tensor) -> Tensor:
     return (0.5 + 0.25 * pink / pink.std()).clamp(0, 1).to(like.device)
 
 
-class SFA(Attack):
+class _Pattern(Attack):
+    black_box = True
+
+    def serves(self, threat: Threat) -> bool:
+        """The threat must admit a change to every pixel at once."""
+        grey, small = torch.full((1, 1, 8, 8), 0.5), replace(threat, eps=0.1)
+        change = random_signs(grey, small)
+        return bool(change.all() and small.contains(grey + change, grey))
+
+
+class SFA(_Pattern):
     """The single Fourier attack: one wave for all images, at the frequency that fools most often on other images."""
 
     name = "sfa"
-    black_box = True
     needs_spare = True
     # Each chunk repeats the search, so that its cost does not depend on what ran before it. Few chunks keep that cheap.
     chunk_size = 10_000
@@ -195,11 +213,10 @@ class SSFA(SFA):
     signed = True
 
 
-class Noise(Attack):
+class Noise(_Pattern):
     """One draw of random signs at size eps: the baseline that a universal attack has to beat."""
 
     name = "noise"
-    black_box = True
 
     def __call__(
         self, target: Oracle, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness

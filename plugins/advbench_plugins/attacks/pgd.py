@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from advbench import Attack, Randomness, Target, Threat, climb, cross_entropy, require, steps_of
+from advbench import Attack, Randomness, Target, Threat, ascend_on, require, steps_of
 
 
 class PGD(Attack):
@@ -18,13 +18,13 @@ class PGD(Attack):
         self, target: Target, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness
     ) -> Tensor:
         rule = steps_of([self.step_size] * self.steps)
-        return climb(
+        return ascend_on(
             target,
             images,
             labels,
             threat,
             randomness,
-            loss=cross_entropy,
+            loss=target.goal.cross_entropy,
             rule=rule,
             steps=self.steps,
             draws=self.draws,

@@ -7,6 +7,8 @@ from advbench import Attack, Randomness, Target, Threat, per_image
 from advbench_plugins.attacks.apgd import targeted_dlr
 from advbench_plugins.attacks.square import Square
 
+LIBRARY_NORMS = {"linf": "Linf", "l2": "L2"}
+
 
 class Standard(Attack):
     """The standard version of AutoAttack, run by pyautoattack: APGD-CE, APGD-T, FAB-T and Square."""
@@ -14,6 +16,9 @@ class Standard(Attack):
     name = "autoattack"
     ranks = True
     chunk_size = 1000
+
+    def serves(self, threat: Threat) -> bool:
+        return threat.norm in LIBRARY_NORMS
 
     def __call__(
         self, target: Target, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness
@@ -29,7 +34,7 @@ class Standard(Attack):
             target.progress(min(0.99, queries / (7900 * len(images))))
             return plain(points).float()
 
-        norm = threat.norm.capitalize()
+        norm = LIBRARY_NORMS[threat.norm]
         library = AutoAttack(
             model, norm=norm, eps=threat.eps, seed=target.seed, device=images.device, version="standard"
         )
@@ -37,8 +42,10 @@ class Standard(Attack):
         targeted = library.apgd_targeted
         targeted.n_target_classes = library.fab.n_target_classes = min(9, target.classes - 1)
         if target.classes < 4:
-            targeted.dlr_loss_targeted = lambda logits, true: targeted_dlr(logits[None], true, targeted.y_target)
-        own_square = threat.norm == "l2" and not _library_can_tile(*images.shape[2:])
+            targeted.dlr_loss_targeted = lambda logits, true: targeted_dlr(
+                target.goal, logits[None], true, targeted.y_target
+            )
+        own_square = norm == "L2" and not _library_can_tile(*images.shape[2:])
         if own_square:
             library.attacks_to_run.remove("square")
         tracer = sys.gettrace()

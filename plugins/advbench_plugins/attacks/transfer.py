@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from advbench import Attack, Oracle, Randomness, Reading, Threat, ascend, cross_entropy, require, steps_of
+from advbench import Attack, LossAndGradient, Oracle, Randomness, Threat, ascend, require, steps_of
 
 
 class Transfer(Attack):
@@ -19,12 +19,12 @@ class Transfer(Attack):
     def __call__(
         self, target: Oracle, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness
     ) -> Tensor:
-        surrogate = target.surrogate
+        surrogate, loss = target.surrogate, target.goal.cross_entropy
         assert surrogate is not None
 
-        def probe(points: Tensor, _rows: Tensor, step: int) -> Reading:
-            logits, gradient = surrogate.gradient(points, cross_entropy, labels, randomness=randomness.fork(step))
-            return Reading(cross_entropy(logits, labels), gradient)
+        def probe(points: Tensor, _rows: Tensor, step: int) -> LossAndGradient:
+            logits, gradient = surrogate.gradient(points, loss, labels, randomness=randomness.fork(step))
+            return LossAndGradient(loss(logits, labels), gradient)
 
         # All the steps are taken: a point that only just fools the surrogate transfers badly.
         rule, start = steps_of([self.step_size] * self.steps), threat.sample(images, randomness)

@@ -64,7 +64,7 @@ def _find(library: ModuleType, name: str, dataset: str, threat: Threat) -> tuple
     }
     named = re.search(r"cifar-?100|cifar-?10|imagenet(?!-?100)", dataset.lower())
     found = [key for key in zoo if key[2] == name and (not named or key[0] == named[0].replace("-", ""))]
-    found = [key for key in found if key[1] == THREAT_MODELS[threat.norm]] or found
+    found = [key for key in found if key[1] == THREAT_MODELS.get(threat.norm)] or found
     if len(found) == 1:
         return *found[0][:2], zoo[found[0]]
     if places := [f"{images}/{norm}" for images, norm, model in zoo if model == name]:

@@ -20,7 +20,7 @@ def _cell(value: Any) -> str:
 @json_option
 def command(name: str, as_json: bool, **options: Any) -> None:
     """Explain models with the analysis NAME, as a CSV and a figure. `advbench list analyses` shows them all."""
-    from advbench.analysis import analyze
+    from advbench.analysis.execute import analyze
 
     with results_only():
         findings = analyze(name, request_from(options))

@@ -8,10 +8,10 @@ from advbench.cli.options import json_option, plugin_option
 
 
 def _describe(name: str, item: Any, origin: str) -> dict[str, Any]:
-    from advbench.options import Configurable, option_values
+    from advbench.base.options import Configurable, option_values
 
     configurable = isinstance(item, type) and issubclass(item, Configurable)
-    text = (vars(item).get("__doc__") or "") if configurable else getattr(item, "description", "")
+    text = (vars(item).get("__doc__") or "") if isinstance(item, type) else getattr(item, "description", "")
     # A dataclass with no docstring is given its signature as one.
     summary = "" if configurable and text.startswith(f"{item.__name__}(") else text.strip().partition("\n")[0]
     return {
@@ -28,9 +28,9 @@ def _describe(name: str, item: Any, origin: str) -> dict[str, Any]:
 @json_option
 def command(kind: str | None, plugin: tuple[str, ...], as_json: bool) -> None:
     """Show the plugins, or those of one KIND such as defenses, with their options and origins."""
-    from advbench.errors import unknown
-    from advbench.options import format_option
-    from advbench.registry import KINDS, Registry
+    from advbench.base.errors import unknown
+    from advbench.base.options import format_option
+    from advbench.plugins.registry import KINDS, Registry
 
     kinds = [plural for plural, singular in KINDS.items() if kind in (None, plural, singular)]
     if not kinds:

@@ -15,7 +15,7 @@ from advbench.cli.options import out_option
 @click.option("--evidence", is_flag=True, help="Also pack each row's records, images and weights for `verify`.")
 def command(formats: str | None, **options: Any) -> None:
     """Turn boards into a static site, Markdown, LaTeX and RobustBench's entries."""
-    from advbench.leaderboard.publication import publish
+    from advbench.publishing.publication import publish
 
     options["formats"] = formats and [name.strip() for name in formats.split(",")]
     published = publish(**{name: value for name, value in options.items() if value is not None})

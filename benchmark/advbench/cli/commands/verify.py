@@ -5,8 +5,7 @@ from typing import Any
 import click
 
 from advbench.cli.display import results_only
-from advbench.cli.evidence_options import consent_options
-from advbench.cli.options import json_option, out_option
+from advbench.cli.options import consent_options, json_option, out_option
 
 
 @click.command("verify")

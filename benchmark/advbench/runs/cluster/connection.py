@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
-from unittest import mock
 
-from advbench.errors import InputError
+from advbench.base.errors import InputError
 
 # Ray would otherwise take two models' log lines for repeats, since they differ only in their numbers.
 _SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_COLOR_PREFIX": "0"}
@@ -23,6 +22,8 @@ def connected() -> Iterator[Any]:
     if find_spec("ray") is None:
         raise InputError('--executor ray needs Ray. Install it with `pip install ".[ray]"` in the advbench checkout.')
     address = os.environ.get("RAY_ADDRESS", "") or "local"
+    from unittest import mock
+
     with mock.patch.dict(os.environ, _SETTINGS | (_LOOPBACK_ONLY if address == "local" else {})):
         import ray
 
@@ -41,6 +42,8 @@ def connected() -> Iterator[Any]:
 
 
 def _start(ray: Any) -> None:
+    from unittest import mock
+
     # Even with the dashboard and usage statistics off, Ray's API server asks the clouds' metadata hosts which cloud
     # this is. Tasks do not need that server, and Ray has no public switch for it.
     with (

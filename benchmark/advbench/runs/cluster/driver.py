@@ -9,16 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from advbench.errors import InputError, TrainingError
-from advbench.options import require
+from advbench.base.errors import InputError, TrainingError, require
+from advbench.base.storage import cache_folder, data_folder
 from advbench.runs.cluster.connection import connected
 from advbench.runs.cluster.parcel import Parcel
 from advbench.runs.cluster.worker import Setting, perform
 from advbench.runs.completion import Job, Outline
+from advbench.runs.executors import Executor
 from advbench.runs.experiment import Experiment
 from advbench.runs.request import Request
-from advbench.storage import cache_folder, data_folder
-from advbench.threat import Threat
 
 RETRIES = 3
 MOST_THREADS = 256
@@ -43,7 +42,7 @@ def demands(resources: dict[str, float], device: str) -> tuple[dict[str, int], i
     return {"num_cpus": 1}, max(1, int(resources.get("CPU", 1)))
 
 
-class OnRay:
+class OnRay(Executor):
     def __init__(self, ray: Any, device: str) -> None:
         wanted, self._slots = demands(ray.cluster_resources(), device)
         self.remote_gpus = "num_gpus" in wanted
@@ -71,14 +70,14 @@ class OnRay:
     def train(self, experiment: Experiment) -> Path:
         return self._gather(experiment, "train", [()])[0]
 
-    def outline(self, experiment: Experiment, threat: Threat) -> Outline:
-        return self._gather(experiment, "outline", [(threat,)])[0]
+    def outline(self, experiment: Experiment, eps: float) -> Outline:
+        return self._gather(experiment, "outline", [(eps,)])[0]
 
-    def attack(self, experiment: Experiment, threat: Threat, job: Job) -> None:
+    def attack(self, experiment: Experiment, eps: float, job: Job) -> None:
         # One share for each worker, not one task for each chunk: Ray starts a new process for every task on a GPU.
         chunks, count = list(job.rounds.items()), min(self._slots, len(job.rounds))
         shares = [chunks[place * len(chunks) // count : (place + 1) * len(chunks) // count] for place in range(count)]
-        self._gather(experiment, "attack", [(threat, replace(job, rounds=dict(share))) for share in shares])
+        self._gather(experiment, "attack", [(eps, replace(job, rounds=dict(share))) for share in shares])
 
     def _gather(self, experiment: Experiment, step: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
         tasks = [self._task.remote(*self._orders[experiment], step, *arguments) for arguments in calls]

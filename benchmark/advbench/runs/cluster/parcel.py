@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from advbench.identity import digest
-from advbench.importing import neighbours_imported
-from advbench.sources import files_behind, text_of
-from advbench.storage import cache_folder, write_bytes
+from advbench.base.digests import digest
+from advbench.base.sources import files_behind, text_of
+from advbench.base.storage import cache_folder, write_bytes
+from advbench.plugins.user_files import neighbours_imported
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from advbench.errors import InputError
+from advbench.base.errors import InputError
 from advbench.runs.cluster.parcel import Parcel
 from advbench.runs.completion import Job
-from advbench.runs.executors import InProcess
+from advbench.runs.executors import Executor
 from advbench.runs.experiment import Experiment
 from advbench.runs.request import Request
 from advbench.runs.workspace import Workspace
 
 _SHARE_IT = "Ray's workers need the current folder, --out and ADVBENCH_CACHE on a file system that all of them share."
-_IN_PROCESS = InProcess()
+_IN_PROCESS = Executor()
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def perform(setting: Setting, request: Request, code: str, step: str, *arguments
     return getattr(_IN_PROCESS, step)(experiment, *arguments)
 
 
-def _check_job(experiment: Experiment, threat: Any, job: Job) -> None:
-    if _IN_PROCESS.recording(experiment, threat).result_name(experiment.searches[job.column]) != job.result:
+def _check_job(experiment: Experiment, eps: float, job: Job) -> None:
+    if _IN_PROCESS.recording(experiment, eps).result_name(experiment.searches[job.column]) != job.result:
         raise InputError(f"Two Ray workers disagree on {experiment.title}'s weights or on {job.column}. {_SHARE_IT}")
 
 

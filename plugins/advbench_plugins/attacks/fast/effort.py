@@ -1,4 +1,4 @@
-"""How hard the search tries. halving.py defines distance and bend."""
+"""How hard the search tries. halving.py defines distance and linearisation error."""
 
 import math
 from collections.abc import Sequence
@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Stage:
-    """Pairs whose distance is under `within` bends get `restarts` runs of `steps` steps.
+    """Pairs whose distance is under `within` linearisation errors get `restarts` runs of `steps` steps.
 
-    Only an image's `classes` nearest qualify, and `precise` runs avoid bf16. A run starts at random with a step of
+    Only an image's `classes` nearest qualify, and `float32` runs avoid bf16. A run starts at random with a step of
     2 eps or, given `from_best`, at the image's best point with a step of that many eps.
     """
 
     within: float
     steps: int
     restarts: int = 1
-    precise: bool = False
+    float32: bool = False
     classes: int = 1000
     from_best: float = 0.0
 
@@ -28,55 +28,55 @@ class Stage:
 
 @dataclass(frozen=True)
 class Effort:
-    """Of the `rivals` nearest classes, it tries the most promising, and any that gradients put within `reach` bends.
+    """Of the nearest `classes`, it tries the most promising, and any that gradients put within `reach` errors.
 
-    Each gets `glance` steps from the clean image, goes on from there in `follow`, and then restarts in `stages`.
+    Each gets `warm_up` steps from the clean image, goes on from there in `follow`, and then restarts in `stages`.
     """
 
-    rivals: int
+    classes: int
     reach: float
-    glance: int
+    warm_up: int
     follow: Stage
     stages: Sequence[Stage]
 
     def scaled(self, budget: float) -> "Effort":
         factor = math.sqrt(budget)
         return Effort(
-            max(2, round(self.rivals * factor)),
+            max(2, round(self.classes * factor)),
             self.reach * factor,
-            max(2, round(self.glance * factor)),
+            max(2, round(self.warm_up * factor)),
             self.follow.scaled(budget),
             [stage.scaled(budget) for stage in self.stages],
         )
 
 
-FINISH = Stage(0.03, 20, precise=True, classes=1, from_best=0.3)
+FINISH = Stage(0.03, 20, float32=True, classes=1, from_best=0.3)
 USUAL = Effort(
-    rivals=12,
+    classes=12,
     reach=7,
-    glance=2,
+    warm_up=2,
     follow=Stage(4, 6),
     stages=(
         Stage(1.5, 14),
         Stage(0.6, 24, 2),
-        Stage(0.17, 36, 2, precise=True),
-        Stage(0.04, 64, 3, precise=True),
+        Stage(0.17, 36, 2, float32=True),
+        Stage(0.04, 64, 3, float32=True),
         FINISH,
     ),
 )
 WIDE = Effort(
-    rivals=40,
+    classes=40,
     reach=20,
-    glance=4,
+    warm_up=4,
     follow=Stage(6, 16),
-    stages=(Stage(2, 30, 2), Stage(0.8, 60, 3), Stage(0.3, 100, 4, precise=True), FINISH),
+    stages=(Stage(2, 30, 2), Stage(0.8, 60, 3), Stage(0.3, 100, 4, float32=True), FINISH),
 )
-UNDER_NOISE = replace(USUAL, glance=3, follow=Stage(4, 8, classes=3), stages=(Stage(1, 20, classes=2),))
+UNDER_NOISE = replace(USUAL, warm_up=3, follow=Stage(4, 8, classes=3), stages=(Stage(1, 20, classes=2),))
 """A random model's score changes smoothly with the margin, so there is no last hair's breadth to chase."""
 
 RUGGED_STAGES = (Stage(2.5, 20, 2), Stage(0.8, 40, 3), FINISH)
 RUGGED_SQUARE = (Stage(0.4, 300), Stage(0.1, 1000))
 UNTARGETED = Stage(math.inf, 50)
-POLISH = Stage(2, 20)
+REFINEMENT = Stage(2, 20)
 SQUARE = (Stage(math.inf, 100), Stage(2, 500), Stage(0.6, 1500), Stage(0.25, 2500))
-"""Square has no gradient to measure a bend by, so these thresholds are plain distances."""
+"""Square has no gradient to measure an error by, so these thresholds are plain distances."""

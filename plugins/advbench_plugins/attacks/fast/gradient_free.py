@@ -5,9 +5,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from advbench import Target, margin
+from advbench import Target
 from advbench_plugins.attacks.fast.effort import Stage
 from advbench_plugins.attacks.fast.halving import PIXELS_AT_ONCE, Pairs
 from advbench_plugins.attacks.square import square
@@ -15,26 +14,25 @@ from advbench_plugins.attacks.square import square
 FULL_SQUARE_QUERIES = 5000
 LEAST_SQUARE_GAIN = 1.002
 MOST_TILES = 3072
-L2_PROBE_SIZE = 0.05
 CLASSES_TRIED = 3
 STEP_SHARES = (1.0, 0.5, 0.25, 0.1, 0.03)
 
 
 def run_square(pairs: Pairs, rows: Tensor, stage: Stage, tag: object, *, from_best: bool) -> None:
-    hunt, oracle = pairs.hunt, pairs.route.oracle()
+    best, oracle = pairs.best, pairs.view.oracle()
     if len(rows):
-        peak = square(
+        found = square(
             oracle,
-            hunt.images[rows],
-            hunt.labels[rows],
-            hunt.threat,
-            hunt.randomness[rows].fork("square", tag),
+            best.images[rows],
+            best.labels[rows],
+            best.threat,
+            best.randomness[rows].fork("square", tag),
             stage.steps,
             pace=max(1, FULL_SQUARE_QUERIES / stage.steps / 2),
-            start=hunt.points[rows] if from_best else None,
+            start=best.points[rows] if from_best else None,
         )
-        hunt.consider(rows, peak.points)
-        pairs.observe(rows, peak.points)
+        best.consider(rows, found.points)
+        pairs.observe(rows, found.points)
 
 
 def halve_by_square(pairs: Pairs, rows: Tensor, stages: Sequence[Stage]) -> None:
@@ -47,7 +45,7 @@ def halve_by_square(pairs: Pairs, rows: Tensor, stages: Sequence[Stage]) -> None
         distance = pairs.distance[rows].amin(1)
         gaining = (1 + first > LEAST_SQUARE_GAIN * (1 + distance)) | (place < 2)
         wanted = ((distance <= stage.within) & gaining) | distance.isinf()
-        run_square(pairs, rows[wanted & ~pairs.hunt.broken[rows]], stage, place, from_best=stage is not stages[-1])
+        run_square(pairs, rows[wanted & ~pairs.best.broken[rows]], stage, place, from_best=stage is not stages[-1])
 
 
 def _tiles(shape: torch.Size, device: torch.device) -> Tensor:
@@ -64,52 +62,45 @@ def step_by_differences(pairs: Pairs, row: Tensor, point: Tensor) -> Tensor:
 
     `row` holds one image's place. The moves are as large as the ball, so they see over steps and ripples.
     """
-    hunt, threat = pairs.hunt, pairs.hunt.threat
-    target: Target = pairs.route.at("precise")
-    image, label, draws = hunt.images[row], hunt.labels[row], hunt.randomness[row].fork("differences")
+    best, threat = pairs.best, pairs.best.threat
+    target: Target = pairs.view.at("float32")
+    image, label, draws = best.images[row], best.labels[row], best.randomness[row].fork("differences")
 
     def logits_of(points: Tensor) -> Tensor:
         # Every copy meets the same draw, so that a random model's noise cancels.
         return target.logits(points, draws[row.new_zeros(len(points))], 1)[0].float().nan_to_num(0)
 
-    if threat.norm == "linf":
-        lower, upper = threat.project(image - 1, image), threat.project(image + 1, image)
-        move = torch.where(upper - point > point - lower, upper, lower) - point
-    else:
-        move = L2_PROBE_SIZE * (0.5 - point).sign()
+    move = threat.pixel_moves(point, image)
     tiles, here = _tiles(image.shape[1:], image.device), logits_of(point)
     groups = torch.arange(int(tiles.max()) + 1, device=image.device).split(max(1, PIXELS_AT_ONCE // 4 // image.numel()))
     effects = torch.cat([logits_of(point + move * (tiles == group.view(-1, 1, 1, 1))) for group in groups]) - here
-    gains = (effects - effects[:, label]).T
-    hoped = (here[0] - here[0, label] + gains.clamp_min(0).sum(1)).index_fill(0, label, -torch.inf)
-    gains = gains[hoped.topk(min(CLASSES_TRIED, len(hoped) - 1)).indices]
+    lead = best.goal.breaking_logits(here[None], label)[0, 0] - best.goal.safe_logit(here[None], label)[0]
+    gains = (effects - best.goal.safe_logit(effects[:, None], label)).T
+    gains = gains[(lead + gains.clamp_min(0).sum(1)).topk(min(CLASSES_TRIED, len(lead) - 1)).indices]
 
-    if threat.norm == "linf":
-        ranks = gains.argsort(descending=True).argsort()
-        useful = (gains > 0).sum(1, keepdim=True)
-        changes = [(ranks < share * useful)[:, tiles] * move for share in STEP_SHARES]
-    else:
-        uphill = functional.normalize((gains[:, tiles] * move).flatten(1)).view(-1, *image.shape[1:])
-        changes = [4 * share * threat.eps * uphill for share in STEP_SHARES]
+    # The best few moves made in full suit a box, and a step along all of them suits a round ball.
+    ranks, useful = gains.argsort(descending=True).argsort(), (gains > 0).sum(1, keepdim=True)
+    uphill = threat.direction(gains[:, tiles] * move)
+    changes = [(ranks < share * useful)[:, tiles] * move for share in STEP_SHARES]
+    changes += [4 * share * threat.eps * uphill for share in STEP_SHARES]
     candidates = torch.cat([point + change for change in changes])
     candidates = threat.project(candidates, image.expand_as(candidates))
-    best = candidates[margin(logits_of(candidates)[None], label.expand(len(candidates))).argmax()][None]
-    hunt.consider(row, best)
-    pairs.observe(row, best)
-    return best
+    chosen = candidates[best.goal.margin(logits_of(candidates)[None], label.expand(len(candidates))).argmax()][None]
+    best.consider(row, chosen)
+    pairs.observe(row, chosen)
+    return chosen
 
 
 def run_differences(
     pairs: Pairs, rows: Tensor, thresholds: tuple[float, ...] = (math.inf, 1.5, 0.5, 0.25, 0.1)
 ) -> None:
     """Each step costs a pass for every tile, so an image goes on only while it is within the next threshold."""
-    hunt = pairs.hunt
+    best = pairs.best
     for row in rows.split(1) if len(rows) else ():
-        point = hunt.points[row]
-        if hunt.threat.norm == "linf":
-            corner = hunt.randomness[row].fork("corner").signs(*point.shape[1:]) + 4 * (point - hunt.images[row]).sign()
-            point = hunt.threat.project(hunt.images[row] + corner, hunt.images[row])
+        # From the surface of the ball, where the best point lies.
+        image, signs = best.images[row], best.randomness[row].fork("corner").signs(*best.images.shape[1:])
+        point = best.threat.project(image + signs + 1e9 * (best.points[row] - image), image)
         for threshold in thresholds:
-            if hunt.broken[row] or pairs.distance[row].min() > threshold:
+            if best.broken[row] or pairs.distance[row].min() > threshold:
                 break
             point = step_by_differences(pairs, row, point)

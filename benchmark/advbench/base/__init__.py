@@ -1,0 +1,1 @@
+"""What every room needs: errors, options, progress, storage, hardware, randomness and limits."""

@@ -1,0 +1,1 @@
+"""Tables, the site and exports, from boards."""

@@ -1,0 +1,23 @@
+"""What each flag tells a reader."""
+
+_MEANINGS = {
+    "randomized": "The model is random. Accuracies are expected values over draws that no attack saw.",
+    "masked-gradients": "Gradients misled the search, so the model was also attacked without them.",
+    "rugged": "The model is far from linear within the ball, so the search added restarts and gradient-free queries.",
+    "escalated": "The search had reason to doubt its usual effort on this model, and went on to search harder.",
+    "finite-differences": "Gradients estimated from the model's outputs broke images that its own gradients did not.",
+    "nan-gradients": "Some gradients were not finite, so the model was also attacked without them.",
+    "nan-logits": "The model gave NaN for some images, which count as wrong.",
+    "saturated-outputs": "The model's outputs are probabilities or very large, so attacks worked on recovered logits.",
+    "catastrophic-overfitting": "In training, robustness to one step rose as robustness to many steps collapsed.",
+    "extra-data": "Training mixed in images from outside the data set's training split.",
+    "custom-attack-options": "Every white-box search that this model met ran with options other than the defaults.",
+    "disputed": "Somebody brought adversarial images that beat the attacks on record. Worst includes them.",
+    "other-version": "This row met another version of {} than the newest on this board.",
+    "mixed-versions": "This row met older versions of {} as well as the newest on this board.",
+}
+
+
+def meaning(flag: str) -> str:
+    kind, _, subject = flag.partition(":")
+    return _MEANINGS.get(kind, "Raised by a plugin.").format(subject)

@@ -1,0 +1,42 @@
+"""An overall board's rows as the files that RobustBench keeps under model_info/."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from advbench.base.numbers import format_eps
+from advbench.base.storage import slug
+from advbench.publishing.standings import Board
+from advbench.results.run_files import file_name_of
+from advbench.results.schema import Row, attacks_met
+
+
+def _entry(row: Row) -> dict[str, Any]:
+    worst = f"{row['worst']:.2f}"
+    notes = [f"Worst case over {', '.join(sorted(attacks_met(row)))} on {row['n']} test images, seed {row['seed']}."]
+    notes += [f"Flags: {row['flags']}."] * bool(row["flags"])
+    return {
+        "link": "",
+        "name": " ".join(filter(None, [row["defense"], row["options"]])),
+        "authors": "",
+        # Nothing is known about the training of a model that was brought.
+        "additional_data": "extra-data" in row["flags"].split() if row["recipe"] else None,
+        "number_forward_passes": 1,
+        "dataset": row["dataset"],
+        "venue": "",
+        "architecture": row["arch"],
+        "eps": format_eps(row["eps"]),
+        "clean_acc": f"{row['clean']:.2f}",
+        "reported": worst,
+        # RobustBench's field for an attack is there only if that attack ran.
+        **{f"{column}_acc": f"{row[column]:.2f}" for column in attacks_met(row)},
+        "external": worst,
+        "footnote": " ".join(notes),
+    }
+
+
+def board_entries(board: Board) -> Iterator[tuple[str, str]]:
+    """The path and text of each row's entry."""
+    for row in board.rows:
+        folder = f"model_info/{slug(row['dataset'])}/{slug(row['norm']).capitalize()}"
+        yield f"{folder}/{file_name_of(row['run'])}.json", json.dumps(_entry(row), indent=2) + "\n"

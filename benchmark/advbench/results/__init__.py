@@ -1,0 +1,1 @@
+"""Run records, the columns of a row, and statistics."""

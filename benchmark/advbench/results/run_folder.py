@@ -1,0 +1,71 @@
+"""A run's folder. docs/formats.md describes the files."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from advbench.base.storage import locked, read_record, write_record
+
+CLEAN = "clean"
+IDENTIFYING_FIELDS = ("defense", "options", "arch", "recipe", "dataset", "norm", "eps", "seed", "n")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Everything on record for one model, test set, threat and seed."""
+
+    path: Path
+
+    @classmethod
+    def all_in(cls, out: Path) -> list["RunFolder"]:
+        return [cls(record.parent) for record in sorted((out / "runs").glob("*/run.json"))]
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def locked(self, part: str) -> AbstractContextManager[None]:
+        """A lock on one result, or on "run". Lock files stay outside the folder, which people copy and publish."""
+        return locked(self.path.parent / ".locks" / f"{self.name}.{part}")
+
+    @property
+    def record_path(self) -> Path:
+        return self.path / "run.json"
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        return read_record(self.record_path)
+
+    @property
+    def model_path(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def withdrawal_path(self) -> Path:
+        return self.path / "withdrawn.json"
+
+    def result_path(self, result: str) -> Path:
+        return self.path / "results" / f"{result}.json"
+
+    def results(self) -> dict[str, dict[str, Any]]:
+        """Every finished result by name, the clean one included."""
+        return {path.stem: read_record(path) for path in sorted((self.path / "results").glob("[!.]*.json"))}
+
+    def suites(self) -> dict[str, dict[str, Any]]:
+        return {path.stem: read_record(path) for path in sorted((self.path / "suites").glob("[!.]*.json"))}
+
+    def write_suite(self, name: str, record: dict[str, Any]) -> None:
+        write_record(self.path / "suites" / f"{name}.json", record)
+
+    def chunk_path(self, result: str, start: int) -> Path:
+        return self.path / "images" / result / f"{start:08d}.safetensors"
+
+    def chunk_paths(self, result: str) -> list[Path]:
+        return sorted((self.path / "images" / result).glob("[!.]*.safetensors"))

@@ -1,0 +1,48 @@
+"""The columns of a board's row."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+LEADING = ("defense", "options", "arch", "parameters", "recipe", "dataset", "norm", "eps", "seed", "n", "clean")
+TRAILING = (
+    *("worst", "worst_low", "worst_high", "flags", "passes", "train_seconds", "attack_seconds", "run"),
+    *("suite", "versions", "images", "model_key"),
+)
+VERSION_COLUMN = "format_version"
+OVERALL = ""
+DISPUTE = "dispute"
+"""The column of images that somebody brought to `judge`."""
+Row = dict[str, Any]
+_FIXED = frozenset((*LEADING, *TRAILING, VERSION_COLUMN))
+
+
+def attack_columns(rows: Iterable[Row]) -> list[str]:
+    return [name for name in dict.fromkeys(name for row in rows for name in row) if name not in _FIXED]
+
+
+def attacks_met(row: Row) -> list[str]:
+    return [name for name, value in row.items() if name not in _FIXED and value is not None]
+
+
+def attack_column(name: str) -> str:
+    return f"{name} (attack)" if name in _FIXED else name
+
+
+def on_one_line(text: str) -> str:
+    """Spreadsheets pad cells and swap one kind of space for another, so a board holds only single plain ones."""
+    return " ".join(text.split())
+
+
+def percent(fraction: Any) -> float:
+    return round(100 * float(fraction), 4)
+
+
+def flagged(row: Row, flags: Iterable[str]) -> Row:
+    return row | {"flags": " ".join(sorted({*row["flags"].split(), *flags}))}
+
+
+def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Row]]:
+    groups: dict[Hashable, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(key(row), []).append(row)
+    return list(groups.values())
