@@ -36,6 +36,10 @@ TRAINED = {
         "trades", preset="small", norm="l2", epochs=3, n=500, set=("trades.steps=3", "trades.step_size=0.5")
     ),
 }
+UNDEFENDED = {
+    f"cnn-normal{suffix}": Request("normal", preset="small", epochs=4, seed=str(seed), n=500)
+    for seed, suffix in enumerate(("", "-1", "-2"))
+}
 RESNET_START = replace(_RESNET, defense="fbf", epochs=14, set=("recipe.lr=0.2",))
 
 
@@ -87,8 +91,7 @@ def load(name: str, options: argparse.Namespace) -> Case:
         if not options.zoo:
             raise SystemExit(f"{name} is a public checkpoint. Give --zoo FILE.py, with a function of that name.")
         request = replace(PUBLIC[name], model=f"{options.zoo}:{name}")
-    elif name in TRAINED:
-        made = TRAINED[name]
+    elif made := (TRAINED | UNDEFENDED).get(name):
         request = Request(model=str(_trained(name, made)), norm=made.norm, n=made.n, plugin=PLUGIN)
     else:
         request = Request(model=name)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from pluggy import HookimplMarker
 
 from advbench.base.errors import InputError as InputError
+from advbench.base.errors import ModelError as ModelError
 from advbench.base.errors import PluginError as PluginError
 from advbench.base.errors import TrainingError as TrainingError
 
@@ -26,4 +27,4 @@ else:
 
     def __dir__() -> list[str]:
         lazy = [name for name in vars(import_module("advbench.public")) if not name.startswith("_")]
-        return ["InputError", "PluginError", "TrainingError", "hookimpl", *lazy]
+        return ["InputError", "ModelError", "PluginError", "TrainingError", "hookimpl", *lazy]

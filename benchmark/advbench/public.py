@@ -25,6 +25,7 @@ from advbench.leaderboard.board_file import read_board
 from advbench.leaderboard.comparison import Comparison, compare
 from advbench.leaderboard.withdrawal import withdraw
 from advbench.models.layers import trace_layers
+from advbench.models.readout import log_if_probabilities
 from advbench.models.views import StandIn, View, replace_module
 from advbench.models.weights import load_weights, read_checkpoint, read_weights
 from advbench.plugins.analysis import Analysis

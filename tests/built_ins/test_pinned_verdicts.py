@@ -17,7 +17,7 @@ from advbench_plugins.defenses.phaseat.model import PhaseShifted
 from masks import MASKS
 
 PINNED = Path(__file__).with_name("pinned_verdicts.json")
-SHORT = {"aa_eot.steps": 10, "aa_eot.targets": 2, "square.queries": 200, "fast.budget": 0.3}
+SHORT = {"aa_eot.steps": 10, "aa_eot.targets": 2, "square.queries": 200, "labels_only.queries": 300, "fast.budget": 0.3}
 
 
 def problems(attack):
@@ -50,7 +50,7 @@ def fingerprint(attack):
             model, images, labels, eps, norm, attacks=[attack], options=SHORT, surrogate=surrogate, device="cpu"
         )
         margins = advbench.margin(logits(report.adversarial)[None], labels)
-        found += [*report.scores.tolist(), *margins.clamp_max(0).tolist(), report.passes]
+        found += [*report.scores.tolist(), *margins.clamp_max(0).tolist()]
     return [round(value, 4) for value in found]
 
 

@@ -58,7 +58,7 @@ def test_grey_floats_between_the_levels_are_not_rounded(shape):
         ({"images": IMAGES / 64 - 2, "labels": LABELS}, r"\[-2, .*normalisation"),
         ({"images": IMAGES * np.nan, "labels": LABELS}, "nan"),
         ({"images": IMAGES.astype(np.uint16) * 257, "labels": LABELS}, "65535"),
-        ({"images": IMAGES, "labels": LABELS[:9]}, "one class index per image"),
+        ({"images": IMAGES, "labels": LABELS[:9]}, "one class index"),
         ({"images": IMAGES, "labels": LABELS - 1}, "negative"),
         ({"images": IMAGES, "labels": LABELS * 10**9}, "limit"),
         ({"images": IMAGES, "labels": LABELS.astype(str)}, "not an array of numbers"),

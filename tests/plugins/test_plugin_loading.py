@@ -192,7 +192,7 @@ def test_editing_a_model_file_or_its_helper_rescores():
     write("net.py", MODEL), write("shape.py", "LEVELS = 64")
     (before,) = tiny_rows("--model", "net.py:model")
     edit("shape.py", "64", ".4")
-    (after,) = tiny_rows("--model", "net.py:model")
+    (after,) = tiny_rows("--model", "net.py:model", "--no-clean-check")
     edit("net.py", ".round()", "")
     (smooth,) = tiny_rows("--model", "net.py:model")
     assert after["clean"] < 34 < smooth["worst"] < before["worst"]

@@ -12,6 +12,10 @@ class PluginError(InputError):
     """A plugin broke its contract. The message names the plugin."""
 
 
+class ModelError(InputError):
+    """A model's forward or backward pass failed. The message is the model's own."""
+
+
 class TrainingError(RuntimeError):
     """Training diverged. The last good checkpoint is kept."""
 

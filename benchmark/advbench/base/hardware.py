@@ -26,12 +26,6 @@ def has_fast_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and (torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU allocator raises a plain RuntimeError.
-    by_message = "can't allocate memory" in str(error) or "out of memory" in str(error)
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or by_message
-
-
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off autocast and TF32, whatever the caller has set."""

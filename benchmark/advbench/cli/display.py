@@ -48,7 +48,8 @@ def print_table(
 
 def print_rows(rows: Sequence[Mapping[str, Any]]) -> None:
     from advbench.base.numbers import format_eps
-    from advbench.results.schema import attack_columns
+    from advbench.results.flags import meaning
+    from advbench.results.schema import UNRELIABLE, attack_columns, is_unreliable
 
     scores = ["clean", *attack_columns([dict(row) for row in rows]), "worst"]
 
@@ -57,18 +58,22 @@ def print_rows(rows: Sequence[Mapping[str, Any]]) -> None:
         extras = [f"{name}={value}" for name, value in varied.items() if len({each[name] for each in rows}) > 1]
         name = " ".join(filter(None, [row["defense"], row["options"], *extras]))
         numbers = ["" if row.get(column) is None else f"{row[column]:.1f}" for column in scores]
+        if is_unreliable(row):
+            numbers[-1] = f"≤{numbers[-1]}"
         return [
             name,
             row["flags"],
             *numbers,
-            f"{row['worst_low']:.1f}–{row['worst_high']:.1f}",
+            f"{0 if is_unreliable(row) else row['worst_low']:.1f}–{row['worst_high']:.1f}",
             f"{row['passes']:,.0f}",
         ]
 
-    first, ranked = rows[0], sorted(rows, key=lambda row: (row["eps"], -row["worst"]))
+    first, ranked = rows[0], sorted(rows, key=lambda row: (row["eps"], is_unreliable(row), -row["worst"]))
     radii = ", ".join(dict.fromkeys(format_eps(row["eps"]) for row in ranked))
     title = f"Accuracy (%) on {first['n']:,} images of {first['dataset']}, {first['norm']} {radii}"
     print_table(["defense", "flags", *scores, "95% interval", "passes"], map(line, ranked), title=title, numbers_from=2)
+    if any(map(is_unreliable, rows)):
+        click.echo(f"{UNRELIABLE}: {meaning(UNRELIABLE)}")
 
 
 def exit_on_failures(failures: Mapping[str, Exception]) -> None:

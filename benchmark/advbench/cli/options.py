@@ -61,6 +61,11 @@ model_options = _together(
 attack_options = _together(
     click.option("--suite", metavar="NAME", help="The attacks to run.  [default: fast]"),
     click.option("--attack", metavar="A,B@view", help="Particular attacks instead. Their rows go to the custom board."),
+    click.option(
+        "--clean-check/--no-clean-check",
+        default=None,
+        help="Stop if a --model's clean accuracy points to a wrong label order or normalisation.  [default: on]",
+    ),
     click.option("--surrogate", metavar="SPEC", help="A model to transfer from, where none can be trained."),
 )
 

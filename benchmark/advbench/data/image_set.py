@@ -85,11 +85,14 @@ class ArrayImages(ImageSet):
             raise InputError(
                 f"{source} has images of shape {tuple(pixels.shape)}. Give N×C×H×W, with at least one image."
             )
+        is_table = targets.ndim == 2 and targets.shape[1] > 1
+        if is_table and ((targets == 0) | (targets == 1)).all() and (targets.double().sum(1) == 1).all():
+            targets = targets.double().argmax(1)
         targets = targets[:, 0] if targets.shape[1:] == (1,) else targets
         if targets.shape != pixels.shape[:1]:
             raise InputError(
                 f"{source} has {len(pixels)} images but labels of shape {tuple(targets.shape)}. "
-                "Give one class index per image."
+                "Give one class index, or one one-hot row, per image."
             )
         if (targets.double() != targets.long()).any() or targets.long().min() < 0:
             raise InputError(f"{source} has labels that are negative or not whole numbers. Give class indices from 0.")

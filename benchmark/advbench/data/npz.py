@@ -73,7 +73,7 @@ def read_npz(path: Path, split: str = "") -> ArrayImages:
     images, labels = read_arrays(path, members)
     if images.ndim not in (3, 4):
         raise InputError(f"{path} has images of shape {images.shape}. Give N×H×W, N×H×W×C or N×C×H×W.")
-    checked = ArrayImages.checked(_channels_first(_as_bytes(images)), _as_indices(labels), str(path))
+    checked = ArrayImages.checked(_channels_first(_as_bytes(images)), labels, str(path))
     if checked.images.dtype != torch.uint8:
         checked.images = checked.images.float()
     return checked
@@ -103,12 +103,6 @@ def _as_bytes(images: np.ndarray) -> np.ndarray:
         if np.abs(scaled - rounded).max() > 1e-4:
             return images
     return levels
-
-
-def _as_indices(labels: np.ndarray) -> np.ndarray:
-    is_table = labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf"
-    is_one_hot = is_table and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()
-    return labels.argmax(1) if is_one_hot else labels
 
 
 def write_npz(path: Path, images: np.ndarray, labels: np.ndarray) -> None:

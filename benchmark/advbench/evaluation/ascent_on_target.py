@@ -26,16 +26,18 @@ def ascend_on(
     columns: Sequence[Tensor] = (),
     owners: Tensor | None = None,
     draws: int = EOT_DRAWS,
+    same_draws: bool = False,
 ) -> BestIterate:
     """Raise `loss(logits, labels, *columns)` from `start`, or from a random point, checking every iterate.
 
     Rows with the same entry in `owners` are tries at one image, and all stop when one succeeds.
-    On an `Oracle` the rule gets no gradients.
+    On an `Oracle` the rule gets no gradients. With `same_draws` a random model draws alike at every step, so that a
+    search which compares values sees what its own move did, and not the noise.
     """
 
     def probe(points: Tensor, rows: Tensor, step: int) -> LossAndGradient:
         wanted = [column[rows] for column in (labels, *columns)]
-        stream = randomness[rows].fork("step", step)
+        stream = randomness[rows].fork("step", 0 if same_draws else step)
         if isinstance(target, Target) and step < steps:
             logits, gradient = target.gradient(points, loss, *wanted, randomness=stream, draws=draws)
         else:

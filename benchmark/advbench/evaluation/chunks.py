@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from advbench.data.image_set import ImageSet
 from advbench.evaluation.judge import Verdicts
-from advbench.models.classifier import join
+from advbench.models.batching import join
 from advbench.threats.goal import NO_PREDICTION
 
 CLEAN_CHUNK = 1000

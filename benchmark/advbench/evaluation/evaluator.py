@@ -1,32 +1,29 @@
 """The model under test is probed once, then attacked and judged a chunk of images at a time."""
 
-import gc
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from advbench.base.errors import InputError, PluginError, unknown
-from advbench.base.hardware import full_precision, is_out_of_memory
-from advbench.base.randomness import Randomness, derive_seed, preserving_global_state, seed_everything
+from advbench.base.errors import InputError, ModelError, PluginError, unknown
+from advbench.base.randomness import Randomness, derive_seed, seed_everything
 from advbench.data.image_set import ImageSet
 from advbench.evaluation.attack import Attack, Search
 from advbench.evaluation.chunks import Outcome, chunks_of
+from advbench.evaluation.clean_check import check_clean, choose_output
 from advbench.evaluation.judge import Judge, Verdicts, check_candidates, is_robust
 from advbench.evaluation.target import Precision, Target
-from advbench.models.acceleration import SPEEDUPS, Copies, accelerate
-from advbench.models.classifier import Batcher, Classifier, Meter, as_module, default_batch_size, frozen
-from advbench.models.probes import first_look, probe_gradients
-from advbench.models.readout import is_saturated, unsaturate
+from advbench.models.acceleration import SPEEDUPS, Copies
+from advbench.models.gradients import probe_gradients
+from advbench.models.host import PROBE_IMAGES, Host
+from advbench.models.inspection import Inspection
+from advbench.models.readout import is_saturated
 from advbench.models.views import View, build_views
 from advbench.threats.goal import ANY_WRONG_CLASS, Goal
 from advbench.threats.threat import Threat
-
-PROBE_IMAGES = 8
 
 
 class Evaluator:
@@ -46,85 +43,57 @@ class Evaluator:
         held_out: Callable[[], ImageSet | None] = lambda: None,
         speedups: Sequence[str] = SPEEDUPS,
     ) -> None:
-        if batch_size is not None and batch_size < 1:
-            raise InputError(f"The batch size must be at least 1, not {batch_size}.")
         began = time.perf_counter()
-        self.test_set, self.seed, self.device, self.allowed_speedups = test_set, seed, device, speedups
-        self.model = as_module(model, device)
-        self.meter, self.goal, self._held_out = Meter(), goal, held_out
-        self.batcher = Batcher(batch_size or default_batch_size(test_set.shape, device))
-        self._modules = [self.model]
+        self.test_set, self.seed, self.device, self.goal, self._held_out = test_set, seed, device, goal, held_out
+        self._speedups = speedups
         self._clean: dict[int, tuple[Tensor, ...]] = {}
+        images, labels = test_set.batch(range(PROBE_IMAGES), device)
+        self.host = Host(images, test_set.classes, batch_size)
+        self.running, self.meter = self.host.running, self.host.meter
+        self.model = self.host.admit(model)
         with self.running():
+            self.inspection = self.host.inspect(self.model)
+            choose_output(self.inspection, test_set)
+            if self.inspection.habits.kind != "labels":
+                test_set.check_outputs(self.inspection.logits.shape[1])
+            self.host.freeze_if_harmless(self.inspection)
             built = build_views(self.model, views)
         searched = [name for name, (_, used) in built.items() if all(view.searched for view in used)]
-        modules = {name: module for name, (module, _) in built.items()}
-        modules |= {name: as_module(module, device) for name, module in (given_views or {}).items()}
-        self._modules += modules.values()
+        modules = {name: module for name, (module, _) in built.items()} | dict(given_views or {})
+        modules = {name: self.host.admit(module) for name, module in modules.items()}
         with self.running():
-            self._sample, labels = test_set.batch(range(PROBE_IMAGES), device)
-            target, self.judge, own = self._shrinking(lambda: self._probed(self.model))
-            test_set.check_outputs(target.classes)
-            target.flags.update(
-                self._shrinking(lambda: probe_gradients(own.float32, self._sample, labels[: len(self._sample)]))
-            )
-            copies = {name: self._prepare(module) for name, module in modules.items()}
+            target, self.judge, own = self._target(self.inspection)
+            target.flags.update(probe_gradients(own.float32, images, labels))
+            copies = {name: self._view(module) for name, module in modules.items()}
         self.speedups = own.speedups
         self.target = replace(target.with_views(copies, (*searched, *(given_views or {}))), spare=self.spare)
         self.setup_passes, self.setup_seconds = self.meter.passes, time.perf_counter() - began
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """The state in which models are called, whatever the caller's was. Afterwards theirs is back."""
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.enable_grad())
-            stack.enter_context(full_precision(self.device))
-            stack.enter_context(preserving_global_state(self.device))
-            if not gc.get_freeze_count():
-                # A full collection walks all of torch's objects, which takes a tenth of a short search.
-                # Young garbage goes first, or what each chunk leaves would be frozen with them and pile up.
-                gc.collect(1)
-                gc.freeze()
-                stack.callback(gc.unfreeze)
-            for module in self._modules:
-                stack.enter_context(frozen(module))
-            yield
+    def _view(self, module: nn.Module, speed_up: bool = True) -> Copies:
+        real, inspection = self.inspection, self.host.inspect(module, self.inspection.habits.classes)
+        classes = inspection.logits.shape[1], real.logits.shape[1]
+        if classes[0] != classes[1]:
+            raise ModelError(f"A view or surrogate has {classes[0]} classes, and the model {classes[1]}.")
+        return self.host.copies(inspection, self._speedups) if speed_up else Copies.of(inspection.classifier)
 
-    def _shrinking(self, probe: Callable[[], Any]) -> Any:
-        """Run a probe on the sample, or on less of it if even that does not fit in memory."""
-        while True:
-            try:
-                return probe()
-            except (RuntimeError, MemoryError) as error:
-                if len(self._sample) == 1 or not is_out_of_memory(error):
-                    raise
-                self._sample = self._sample[: len(self._sample) // 2]
-                self.batcher.size = len(self._sample)
-
-    def _accelerated(self, real: Classifier, outputs: Tensor, speed_up: bool = True) -> Copies:
-        if is_saturated(outputs):
-            module = unsaturate(real.module, self._sample.to(real.dtype))
-            real = real.of(module)
-        allowed = self.allowed_speedups if speed_up else ()
-        return accelerate(real, self._sample, Randomness.for_images(self._sample, 0), allowed)
-
-    def _prepare(self, module: nn.Module, speed_up: bool = True) -> Copies:
-        return self._accelerated(*first_look(module, self._sample, self.meter), speed_up)
-
-    def _probed(self, module: nn.Module) -> tuple[Target, Judge, Copies]:
-        real, outputs = first_look(module, self._sample, self.meter)
-        found = {"randomized": real.randomized, "saturated-outputs": is_saturated(outputs)}
+    def _target(self, inspection: Inspection) -> tuple[Target, Judge, Copies]:
+        real, logits, batcher = inspection.classifier, inspection.logits, self.host.batcher
+        found = {
+            "randomized": real.randomized,
+            "saturated-outputs": is_saturated(logits),
+            "batch-dependent": real.habits.batch_dependent,
+        }
         flags = {flag for flag, present in found.items() if present}
-        judge, copies = Judge(real, self.batcher, self.goal), self._accelerated(real, outputs)
-        target = Target(module, outputs.shape[1], self.seed, flags, judge, self.batcher, copies, self._prepare)
+        judge, copies = Judge(real, batcher, self.goal), self.host.copies(inspection, self._speedups)
+        target = Target(
+            inspection.model, real.module, logits.shape[1], self.seed, flags, judge, batcher, copies, self._view
+        )
         return target, judge, copies
 
     def surrogate(self, model: Any) -> Target:
-        module = as_module(model, self.device)
-        self._modules.append(module)
+        module = self.host.admit(model)
         with self.running():
-            target, _, _ = self._probed(module)
+            target, _, _ = self._target(self.host.inspect(module, self.inspection.habits.classes))
         if target.classes != self.target.classes:
             raise InputError(f"The surrogate has {target.classes} classes, and the model {self.target.classes}.")
         return target
@@ -146,6 +115,13 @@ class Evaluator:
                 raise unknown("view of this model", search.view, target.views)
             target = target.views[search.view]
         return target.oracle() if search.attack.black_box else target
+
+    def check_clean(self) -> None:
+        """Raise InputError if the clean accuracy points to a slip in how the model was handed over."""
+        passes = self.meter.passes
+        with self.running():
+            check_clean(self.judge, self.test_set, self.device)
+        self.setup_passes += self.meter.passes - passes
 
     def applies(self, search: Search, threat: Threat, surrogate: Target | None = None) -> bool:
         return search.attack.serves(threat) and search.attack.applies(self.target_of(search, surrogate))
@@ -205,6 +181,7 @@ class Evaluator:
                 draws = randomness[robust].fork(search.name)
                 candidates = _call(search.attack, target, images[robust], labels[robust], threat, draws)
                 held = consider(candidates, robust, f"Attack {search.name!r}")
+                self.inspection.check_unchanged()
         return Outcome(held, frozenset(target.flags), self.meter.passes - passes, time.perf_counter() - began)
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from advbench.base.errors import PluginError
 from advbench.base.hardware import full_precision
 from advbench.base.randomness import Randomness
-from advbench.models.classifier import Batcher, Classifier, join
+from advbench.models.batching import Batcher, join
+from advbench.models.classifier import Classifier
 from advbench.threats.goal import Goal, predict
 from advbench.threats.threat import Threat
 

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from advbench.base.errors import ModelError
 from advbench.base.randomness import Randomness
 from advbench.evaluation.judge import SELECTION_DRAWS, Judge
 from advbench.models.acceleration import Copies
-from advbench.models.classifier import Batcher, Classifier, join
-from advbench.models.probes import input_gradient
+from advbench.models.batching import Batcher, Part, join
+from advbench.models.classifier import Classifier
+from advbench.models.gradients import input_gradient
 from advbench.threats.goal import Goal, Loss, predict
 from advbench.threats.threat import Threat
 
@@ -38,7 +41,8 @@ class Oracle:
 class Target:
     """Logits come as draws × images × classes. A deterministic model has one draw, however many are asked for.
 
-    - `model` is the user's module, to look at or to wrap for `through`, but not to change.
+    - `model` is the user's module, to look at or to wrap for `through`, but not to change. `adapted` calls it as it
+      needs to be called, and returns logits.
     - `views` are targets whose gradients come from a view. `searched_views` names those worth trying by default.
     - `spare(count)` gives images and labels that are not scored, or None if there are none.
     - `flags` holds what is known to be odd about the model. An attack adds what it finds.
@@ -46,6 +50,7 @@ class Target:
     """
 
     model: nn.Module
+    adapted: nn.Module
     classes: int
     seed: int
     flags: set[str]
@@ -54,6 +59,8 @@ class Target:
     _copies: Copies
     _prepare: Callable[[nn.Module, bool], Copies]
     _view: Copies | None = None
+    has_view_logits: bool = False
+    view_copies: int = 1
     _precision: Precision = "bf16"
     _views: Mapping[str, Copies] = field(default_factory=dict)
     searched_views: tuple[str, ...] = ()
@@ -66,6 +73,11 @@ class Target:
         return self._copies.plain.randomized
 
     @property
+    def shares_draws(self) -> bool:
+        """Whether many draws cost one pass, as they do with `sample_logits`."""
+        return self._copies.plain.sampler is not None
+
+    @property
     def goal(self) -> Goal:
         return self._judge.goal
 
@@ -76,9 +88,13 @@ class Target:
     def with_views(self, views: Mapping[str, Copies], searched: tuple[str, ...]) -> "Target":
         return replace(self, _views=views, searched_views=searched)
 
-    def through(self, view: nn.Module) -> "Target":
-        """The same model, with gradients taken from a view."""
-        return replace(self, _view=self._prepare(view, self._precision != "plain"))
+    def through(self, view: nn.Module, copies: int = 1) -> "Target":
+        """The same model, with gradients taken from a view, which holds `copies` of each image in memory."""
+        return replace(self, _view=self._prepare(view, self._precision != "plain"), view_copies=copies)
+
+    def with_view_logits(self) -> "Target":
+        """The logits come from the view too, for a model whose own say little. A break is still the real model's."""
+        return replace(self, has_view_logits=self._view is not None)
 
     def at(self, precision: Precision) -> "Target":
         """The default, "bf16", uses that where it pays. "float32" never does. "plain" has no speed-up at all."""
@@ -87,46 +103,60 @@ class Target:
     @property
     def logit_error(self) -> float:
         """How far a logit may be from the real model's, as a share of the logits' range."""
-        return self._copies.error if self._precision == "bf16" else 0.0
+        copies = self._view if self._view and self.has_view_logits else self._copies
+        return copies.error if self._precision == "bf16" else 0.0
+
+    def charge(self, passes: int) -> None:
+        """Count passes that were made by calling `adapted` directly."""
+        self._copies.plain.meter.add(passes)
 
     def oracle(self) -> Oracle:
-        exact = self.at("float32")
+        exact = replace(self, _precision="float32", has_view_logits=False)
         shared = self.surrogate, self.spare, self.flags, self.progress
         return Oracle(self.classes, self.randomized, self.goal, exact.logits, exact.broken, *shared)
 
-    def _classifier(self, copies: Copies | None) -> Classifier:
-        return getattr(copies or self._copies, self._precision)
+    def _map(
+        self, view: Copies | None, work: Callable[[Classifier, slice], Part], count: int, draws: int = 0
+    ) -> list[Part]:
+        """Batches on the view, or else on the model. `draws` counts those whose graphs are held together."""
+        copies = view or self._copies
+        model = getattr(copies, self._precision)
+        weight = max(1, model.passes(draws)) * (self.view_copies if view else 1)
+        try:
+            return self._batcher.map(partial(work, model), count, weight)
+        except ModelError:
+            if model is copies.plain:
+                raise
+            copies.drop_speedups()
+            return self._map(view, work, count, draws)
 
     def __call__(self, images: Tensor) -> Tensor:
         """Differentiable logits, images × classes, from one draw: the target as an ordinary model."""
-        model = self._classifier(self._view)
-        logits = join(self._batcher.map(lambda rows: model(images[rows])[0], len(images)))
+        logits = join(self._map(self._view, lambda model, rows: model(images[rows])[0], len(images)))
         return logits + 0 * images.sum() if images.requires_grad else logits
 
     def logits(self, images: Tensor, randomness: Randomness | None = None, draws: int = EOT_DRAWS) -> Tensor:
-        model = self._classifier(self._copies)
-
-        def work(rows: slice) -> Tensor:
+        def work(model: Classifier, rows: slice) -> Tensor:
             return model(images[rows], None if randomness is None else randomness[rows], draws)
 
         with torch.no_grad():
-            return join(self._batcher.map(work, len(images)), 1)
+            return join(self._map(self._view if self.has_view_logits else None, work, len(images)), 1)
 
     def gradient(
         self, images: Tensor, loss: Loss, *columns: Tensor, randomness: Randomness | None = None, draws: int = EOT_DRAWS
     ) -> tuple[Tensor, Tensor]:
         """The model's logits, and the gradient of `loss(logits, *columns)`. Each column has one entry per image."""
-        model = self._classifier(self._view)
 
-        def work(rows: slice) -> tuple[Tensor, Tensor]:
+        def work(model: Classifier, rows: slice) -> tuple[Tensor, Tensor]:
             point = images[rows].detach().requires_grad_()
             logits = model(point, None if randomness is None else randomness[rows], draws)
             return logits.detach(), input_gradient(loss(logits, *(column[rows] for column in columns)), point)
 
         with torch.enable_grad():
-            parts = self._batcher.map(work, len(images), model.passes(draws))
+            parts = self._map(self._view, work, len(images), draws)
         gradient = join([gradient for _, gradient in parts])
-        logits = self.logits(images, randomness, draws) if self._view else join([logits for logits, _ in parts], 1)
+        is_own = self._view is None or self.has_view_logits
+        logits = join([logits for logits, _ in parts], 1) if is_own else self.logits(images, randomness, draws)
         if not gradient.sum().isfinite():
             if not gradient[~logits.isnan().any(2).any(0)].isfinite().all():
                 self.flags.add("nan-gradients")
@@ -140,16 +170,15 @@ class Target:
 
         `classes` is images × classes. It costs one forward pass, and one backward pass for each class.
         """
-        model = self._classifier(self._view)
 
-        def work(rows: slice) -> Tensor:
+        def work(model: Classifier, rows: slice) -> Tensor:
             point = images[rows].detach().requires_grad_()
             logits, gain = model(point, randomness[rows], draws), threat.around(point.detach()).linear_gain()
             leads = (self.goal.targeted_margin(logits, labels[rows], each) for each in classes[rows].T)
             return torch.stack([gain(input_gradient(lead, point, again=True)) for lead in leads], 1)
 
         with torch.enable_grad():
-            return join(self._batcher.map(work, len(images), model.passes(draws)))
+            return join(self._map(self._view, work, len(images), draws))
 
     def broken(self, images: Tensor, labels: Tensor, logits: Tensor, randomness: Randomness | None = None) -> Tensor:
         """Which images need no more search. `logits` only pick the suspects: the real model has the last word.
@@ -158,6 +187,9 @@ class Target:
         """
         lead = self.goal.margins(logits, labels)
         suspects = ~(lead.mean(0) < 2.5 * lead.std(0)) if len(lead) > 1 and len(images) else ~(lead[0] < 0)
+        if self.has_view_logits:
+            # A view's logits cannot tell. A random model is too dear to ask at every step, so its caller must.
+            suspects = torch.full_like(suspects, not self.randomized)
         rows = suspects.nonzero()[:, 0]
         if len(rows):
             draws = None if randomness is None else randomness[rows].fork("confirm")

@@ -10,7 +10,7 @@ from typing import Any
 
 from advbench.base.errors import InputError
 from advbench.base.storage import FORMAT_VERSION, check_version, write_bytes
-from advbench.results.schema import LEADING, TRAILING, VERSION_COLUMN, Row, attack_columns, on_one_line
+from advbench.results.schema import LEADING, TRAILING, VERSION_COLUMN, Row, attack_columns, is_unreliable, on_one_line
 
 TEXT_COLUMNS = frozenset(
     (
@@ -41,7 +41,9 @@ def as_text(value: Any) -> Any:
 
 
 def board_text(rows: Sequence[Row]) -> str:
-    ranked = sorted(rows, key=lambda row: (-row["worst"], -row["clean"], row["run"], row["options"]))
+    ranked = sorted(
+        rows, key=lambda row: (is_unreliable(row), -row["worst"], -row["clean"], row["run"], row["options"])
+    )
     columns = [*LEADING, *attack_columns(ranked), *TRAILING]
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(map(as_text, [*columns, VERSION_COLUMN]))

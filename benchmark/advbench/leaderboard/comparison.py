@@ -9,9 +9,11 @@ import numpy as np
 from advbench.base.errors import InputError, require, unknown
 from advbench.base.numbers import format_eps, parse_number
 from advbench.leaderboard.lookup import Families, ambiguous, find_runs
+from advbench.leaderboard.rows import family_rows
+from advbench.results.flags import meaning
 from advbench.results.run_folder import CLEAN, IDENTIFYING_FIELDS, RunFolder
 from advbench.results.run_records import RunRecords, checked_record
-from advbench.results.schema import percent
+from advbench.results.schema import OVERALL, UNRELIABLE, is_unreliable, percent
 from advbench.results.statistics import paired_interval, sign_flip_test
 from advbench.results.worst_case import flattened, pooled, worst_scores
 
@@ -56,6 +58,10 @@ def compare(
     for name, only in ((a, met_a - met_b), (b, met_b - met_a)):
         if only:
             notes.append(f"Only {name} met {', '.join(sorted(only))}, so the two were not attacked alike.")
+    for name, runs in ((a, runs_a), (b, runs_b)):
+        overall = (family_rows(families.records(run))[run.name].get(OVERALL) for run in runs)
+        if column != CLEAN and any(row and is_unreliable(row) for row in overall):
+            raise InputError(f"{name} cannot be compared. {meaning(UNRELIABLE)}")
     if max(len(runs_a), len(runs_b)) > 1:
         notes.append("Seeds are averaged on each image. The test is about these models, not about retraining them.")
     low, high = map(percent, paired_interval(differences))

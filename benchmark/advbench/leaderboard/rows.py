@@ -2,16 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from advbench.results.run_records import Result, RunRecords
-from advbench.results.schema import LEADING, OVERALL, Row, attack_column, flagged, on_one_line, percent
+from advbench.results.schema import LEADING, OVERALL, UNRELIABLE, Row, attack_column, flagged, on_one_line, percent
 from advbench.results.statistics import interval
 from advbench.results.worst_case import flattened, pooled, worst_scores
+
+
+def _is_as_low(result: Result, worst: np.ndarray) -> bool:
+    return bool(result["scores"].mean() <= worst.mean() + 0.01)
 
 
 def _row(own: RunRecords, suite: str, columns: Mapping[str, Sequence[Result]], options: Sequence[str] = ()) -> Row:
     results, record = flattened(columns), own.run.record
     worst, spent = worst_scores(results), (own.clean, *results)
     flags = {*record["flags"], *(flag for result in spent for flag in result["flags"])}
+    doubted = {result["attack"] for result in results if UNRELIABLE in result["flags"]}
+    # The same search may since have found a grip, through a view or a surrogate.
+    if doubted <= {
+        result["attack"] for result in results if UNRELIABLE not in result["flags"] and _is_as_low(result, worst)
+    }:
+        flags.discard(UNRELIABLE)
     versions = {f"{result['attack']}={result['version']}" for result in results}
     low, high = interval(worst)
     row = {name: record.get(name) for name in LEADING}

@@ -19,15 +19,15 @@ from advbench.base.hardware import has_fast_bfloat16
 from advbench.base.randomness import Randomness
 from advbench.models import stem
 from advbench.models.classifier import Classifier
+from advbench.models.gradients import input_gradient
 from advbench.models.layers import multiply_adds, trace_layers
-from advbench.models.probes import input_gradient
 from advbench.models.views import StandIn, replace_module
 
 BFLOAT16_PAYS_FROM_MULTIPLY_ADDS = 300_000
 SPEEDUPS = ("fold-batchnorm", "channels-last", "blocked-stem", "bfloat16")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Copies:
     """`float32` matches `plain` to float32 rounding. `bf16` is faster, and errs by `error` of the logit range."""
 
@@ -36,6 +36,13 @@ class Copies:
     bf16: Classifier
     error: float = 0.0
     speedups: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, plain: Classifier) -> "Copies":
+        return cls(plain, plain, plain)
+
+    def drop_speedups(self) -> None:
+        self.float32 = self.bf16 = self.plain
 
 
 class _InBfloat16(StandIn):
@@ -78,7 +85,7 @@ def _fold_batchnorm(model: nn.Module, images: Tensor) -> nn.Module | None:
 
 def _channels_last(model: nn.Module, _images: Tensor) -> nn.Module | None:
     """Convolutions follow the layout of their weights. The images stay as they are, which normalises faster."""
-    twin: Any = copy.deepcopy(model)
+    twin: Any = copy.deepcopy(model).requires_grad_(False)
     return twin.to(memory_format=torch.channels_last)
 
 
@@ -138,7 +145,6 @@ def accelerate(plain: Classifier, images: Tensor, randomness: Randomness, allowe
                 continue
             truth = truth or _respond(plain, images, randomness)
             candidate = plain.of(module)
-            candidate.dtype = torch.float32
             logit_error, gradient_error = _disagreement(_respond(candidate, images, randomness), truth)
         except Exception:
             # Users' models may refuse to be copied or reformatted in any number of ways. The original always works.

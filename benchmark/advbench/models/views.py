@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from advbench.models.classifier import logits_in
+from advbench.models.outputs import logits_in
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from advbench.base.errors import InputError
 from advbench.base.numbers import format_eps
 from advbench.leaderboard.boards import board_of
 from advbench.leaderboard.versions import mark_versions
-from advbench.publishing.flags import meaning
-from advbench.results.schema import DISPUTE, OVERALL, Row, attack_columns, attacks_met, grouped
+from advbench.results.flags import meaning
+from advbench.results.schema import DISPUTE, OVERALL, UNRELIABLE, Row, attack_columns, attacks_met, grouped
 from advbench.results.statistics import interval_over_seeds, places
 
 
@@ -28,6 +28,7 @@ class Figure(NamedTuple):
 
     mean: float
     spread: float | None
+    is_bound: bool = False
 
 
 @dataclass
@@ -50,15 +51,22 @@ class Entry:
         return " ".join(filter(None, [self.first["defense"], self.first["options"], self.apart]))
 
     @property
+    def is_ranked(self) -> bool:
+        return UNRELIABLE not in self.flags
+
+    @property
     def rank(self) -> str:
+        if not self.is_ranked:
+            return "–"
         return str(self.best_place) if self.best_place == self.worst_place else f"{self.best_place}–{self.worst_place}"
 
     def figure(self, column: str) -> Figure | None:
         """None unless every seed has a value: a mean over some of them could not be set beside the other columns."""
         if column not in self._figures:
             values = [row[column] for row in self.rows if row.get(column) is not None]
+            is_bound = column == "worst" and not self.is_ranked
             spread = stdev(values) if len(values) > 1 else None
-            self._figures[column] = Figure(fmean(values), spread) if len(values) == len(self.rows) else None
+            self._figures[column] = Figure(fmean(values), spread, is_bound) if len(values) == len(self.rows) else None
         return self._figures[column]
 
     def mean(self, column: str) -> float:
@@ -79,11 +87,12 @@ class Table:
     """Entries that can be ranked together: the same images, threat and suite."""
 
     def __init__(self, rows: Sequence[Row], mark_images: bool) -> None:
-        self.entries = sorted(_entries(rows), key=lambda each: (-each.mean("worst"), -each.mean("clean"), each.name))
-        lows, highs = zip(*(entry.interval for entry in self.entries), strict=True)
-        for entry, place in zip(
-            self.entries, places([e.mean("worst") for e in self.entries], lows, highs), strict=True
-        ):
+        self.entries = sorted(
+            _entries(rows), key=lambda e: (not e.is_ranked, -e.mean("worst"), -e.mean("clean"), e.name)
+        )
+        self.ranked = [entry for entry in self.entries if entry.is_ranked]
+        lows, highs = ([entry.interval[side] for entry in self.ranked] for side in (0, 1))
+        for entry, place in zip(self.ranked, places([e.mean("worst") for e in self.ranked], lows, highs), strict=True):
             entry.best_place, entry.worst_place = place
         self.attacks = sorted(name for name in attack_columns(rows) if any(e.figure(name) for e in self.entries))
         self.columns = ["clean", *self.attacks, "worst"]
@@ -99,15 +108,20 @@ class Table:
     def text(self, figure: Figure | None) -> str:
         if figure is None:
             return "–"
-        return self.number(figure.mean) + ("" if figure.spread is None else f" ± {self.number(figure.spread)}")
+        return (
+            "≤ " * figure.is_bound
+            + self.number(figure.mean)
+            + ("" if figure.spread is None else f" ± {self.number(figure.spread)}")
+        )
 
     def interval_text(self, entry: Entry) -> str:
-        return "–".join(map(self.number, entry.interval))
+        low, high = entry.interval
+        return "–".join(map(self.number, (low if entry.is_ranked else 0, high)))
 
     @cached_property
     def _podiums(self) -> dict[str, list[str]]:
         def best_two(column: str) -> list[str]:
-            shown = {self.number(figure.mean) for entry in self.entries if (figure := entry.figure(column))}
+            shown = {self.number(figure.mean) for entry in self.ranked if (figure := entry.figure(column))}
             return sorted(shown, key=float, reverse=True)[:2]
 
         return {column: best_two(column) for column in self.columns}
@@ -115,7 +129,7 @@ class Table:
     def podium(self, entry: Entry, column: str) -> int:
         """1 for the highest figure of a column as printed, 2 for the next, and otherwise 0."""
         figure, podium = entry.figure(column), self._podiums[column]
-        shown = self.number(figure.mean) if figure and len(self.entries) > 1 else ""
+        shown = self.number(figure.mean) if figure and entry.is_ranked and len(self.ranked) > 1 else ""
         return podium.index(shown) + 1 if shown in podium else 0
 
     @property

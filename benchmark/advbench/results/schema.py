@@ -1,6 +1,6 @@
 """The columns of a board's row."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 LEADING = ("defense", "options", "arch", "parameters", "recipe", "dataset", "norm", "eps", "seed", "n", "clean")
@@ -12,6 +12,8 @@ VERSION_COLUMN = "format_version"
 OVERALL = ""
 DISPUTE = "dispute"
 """The column of images that somebody brought to `judge`."""
+UNRELIABLE = "unreliable"
+"""The flag of a figure that is only an upper bound, and has no rank."""
 Row = dict[str, Any]
 _FIXED = frozenset((*LEADING, *TRAILING, VERSION_COLUMN))
 
@@ -46,3 +48,7 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Ro
     for row in rows:
         groups.setdefault(key(row), []).append(row)
     return list(groups.values())
+
+
+def is_unreliable(row: Mapping[str, Any]) -> bool:
+    return UNRELIABLE in row["flags"].split()

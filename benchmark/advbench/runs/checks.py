@@ -51,6 +51,9 @@ def check_for_attack(experiment: Experiment) -> None:
     request, searches = experiment.request, experiment.searches
     _check_settings(experiment, {request.defense, *(search.attack.name for search in searches.values())})
     evaluator = _check_model(experiment)
+    # A model that advbench trained takes the images and labels as they are.
+    if request.model and request.clean_check and not experiment.model.folder:
+        evaluator.check_clean()
     applies = [_applies(experiment, evaluator, search) for search in searches.values()]
     require(
         any(applies),

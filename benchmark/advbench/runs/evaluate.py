@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advbench.base.errors import require
 from advbench.base.hardware import pick_device
+from advbench.base.progress import say
 from advbench.data.image_set import ArrayImages
 from advbench.evaluation.attack import DEFAULT_SUITE, Attack, Search
 from advbench.evaluation.chunks import Outcome, chunks_of, merged
@@ -17,6 +18,8 @@ from advbench.evaluation.evaluator import Evaluator
 from advbench.evaluation.judge import Verdicts
 from advbench.evaluation.target import Target
 from advbench.plugins.registry import Registry
+from advbench.results.flags import meaning
+from advbench.results.schema import UNRELIABLE
 from advbench.results.statistics import interval, worst_choice
 from advbench.runs.driver import ChunkAttack, sweep
 from advbench.threats.goal import ANY_WRONG_CLASS, Goal
@@ -57,6 +60,7 @@ def evaluate(
     views: Mapping[str, Any] | Sequence[Any] = (),
     surrogate: Any = None,
     goal: Goal = ANY_WRONG_CLASS,
+    clean_check: bool = True,
     plugins: Sequence[str | Path] = (),
     batch_size: int | None = None,
     device: str | torch.device | None = None,
@@ -84,6 +88,8 @@ def evaluate(
             given_views=given,
             goal=goal,
         )
+        if clean_check:
+            evaluator.check_clean()
         return report_on(evaluator, searches, threat, None if surrogate is None else evaluator.surrogate(surrogate))
 
 
@@ -133,6 +139,9 @@ def report_on(
             adversarial[rows.start + wins] = outcome.verdicts.images[wins]
     accuracies = {search: float(result.verdicts.scores.mean()) for search, result in results.items()}
     spent = [clean, *results.values()]
+    flags = sorted({flag for each in spent for flag in each.reported_flags})
+    if UNRELIABLE in flags:
+        say(f"{UNRELIABLE}: {meaning(UNRELIABLE)}")
     return Report(
         float(clean.verdicts.scores.mean()),
         float(scores.mean()),
@@ -140,6 +149,6 @@ def report_on(
         scores,
         adversarial,
         torch.stack([each.predictions for each in verdicts])[chosen, everyone],
-        sorted({flag for each in spent for flag in each.reported_flags}),
+        flags,
         sum(each.passes for each in spent) / len(test_set),
     )

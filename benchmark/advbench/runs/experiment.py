@@ -16,6 +16,7 @@ from advbench.data.preprocessing import Preprocessing
 from advbench.evaluation.attack import DEFAULT_SUITE, Search
 from advbench.evaluation.evaluator import Evaluator
 from advbench.models.fingerprint import code_digest
+from advbench.models.guard import in_eval_mode
 from advbench.plugins.registry import CONFIGURABLE_KINDS
 from advbench.plugins.versions import edits_of
 from advbench.runs.model_cache import CachedTraining
@@ -109,7 +110,7 @@ class Experiment:
                 model = self.wrapper.wrap(model)
                 if type(self.wrapper).prepare is not Defense.prepare:
                     self.wrapper.prepare(model, self.workspace.split("train", preprocessing))
-        return model.eval()
+        return in_eval_mode(model)
 
     def surrogate(self, search: Search) -> ModelUnderTest | None:
         if self.request.surrogate:

@@ -12,6 +12,7 @@ from advbench.base.options import changed_options, configure
 from advbench.base.randomness import repeatably
 from advbench.data.preprocessing import Preprocessing
 from advbench.models.fingerprint import code_digest, model_digest
+from advbench.models.guard import in_eval_mode
 from advbench.plugins.registry import Registry
 from advbench.threats.threat import Threat
 from advbench.training.checkpoint import is_trained, read_trained
@@ -79,5 +80,5 @@ def open_model(spec: str, weights: str, dataset: str, threat: Threat, registry: 
         loaded = loader.open(spec, dataset, threat, weights)
     options = (f"weights={weights}",) if weights else ()
     return ModelUnderTest(
-        loaded.module.eval(), loaded.name, loaded.arch, options, tuple(loaded.code), loaded.preprocessing
+        in_eval_mode(loaded.module), loaded.name, loaded.arch, options, tuple(loaded.code), loaded.preprocessing
     )

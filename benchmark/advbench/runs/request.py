@@ -30,6 +30,7 @@ class Request:
     seed: str = "0"
     set: tuple[str, ...] = ()
     plugin: tuple[str, ...] = ()
+    clean_check: bool = True
     device: str = ""
     batch_size: int | None = None
     out: str = "."
@@ -43,7 +44,9 @@ class Request:
         words, request = ["advbench", "run"], self.anywhere()
         for field in fields(self):
             value = getattr(request, field.name)
-            if value != field.default:
+            if value is False:
+                words.append(f"--no-{field.name.replace('_', '-')}")
+            elif value != field.default:
                 for item in value if isinstance(value, tuple) else [value]:
                     words += [f"--{field.name.replace('_', '-')}", str(item)]
         return shlex.join(words)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from advbench.base.digests import tensor_digest
 from advbench.base.errors import TrainingError
 from advbench.base.randomness import repeatably
-from advbench.models.classifier import frozen, logits_in
+from advbench.models.guard import frozen
+from advbench.models.outputs import logits_in
 from advbench.models.views import View
 from advbench.plugins.registry import Registry
 from advbench.testing.tiny_problem import CLASSES, CPU, expect, instance_of, logits_of, tiny_images, tiny_network

@@ -10,7 +10,8 @@ from advbench.base.errors import PluginError
 from advbench.base.options import configure
 from advbench.base.randomness import repeatably
 from advbench.data.image_set import ArrayImages
-from advbench.models.classifier import frozen, logits_in
+from advbench.models.guard import frozen
+from advbench.models.outputs import logits_in
 from advbench.plugins.validation import check_class
 from advbench.training.network import Network
 

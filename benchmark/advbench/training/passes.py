@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from advbench.base.hardware import has_fast_bfloat16
 from advbench.base.progress import say
 from advbench.models import stem
-from advbench.models.classifier import frozen
+from advbench.models.guard import frozen
 from advbench.models.layers import multiply_adds, trace_layers
 from advbench.training.network import Network
 

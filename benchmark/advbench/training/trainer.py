@@ -16,7 +16,7 @@ from advbench.base.progress import say, tracking
 from advbench.base.randomness import derive_seed, preserving_global_state, seed_everything
 from advbench.base.storage import read_tensors, write_tensors
 from advbench.data.image_set import ImageSet
-from advbench.models.classifier import frozen
+from advbench.models.guard import frozen
 from advbench.threats.threat import Threat
 from advbench.training.batches import Batches
 from advbench.training.defense import Batch, Defense

@@ -27,8 +27,15 @@ def best_of_each(owners: Tensor, values: Tensor) -> Tensor:
 
 class BestSoFar:
     def __init__(
-        self, target: Target | Oracle, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness
+        self,
+        target: Target | Oracle,
+        images: Tensor,
+        labels: Tensor,
+        threat: Threat,
+        randomness: Randomness,
+        draws: int = COMPARISON_DRAWS,
     ) -> None:
+        self.draws = draws
         self.target, self.images, self.labels, self.threat, self.randomness = target, images, labels, threat, randomness
         self.goal, self.points = target.goal, images.clone()
         self.values = torch.full((len(images),), -torch.inf, device=images.device)
@@ -58,12 +65,12 @@ class BestSoFar:
         if len(rows):
             exact = self.target.at("float32") if isinstance(self.target, Target) else self.target
             draws, labels = self.randomness[rows].fork("compare"), self.labels[rows]
-            logits = exact.logits(points, draws, COMPARISON_DRAWS)
+            logits = exact.logits(points, draws, self.draws)
             values = standardised_margin(self.goal, logits, labels).float().nan_to_num(-3e38)
             self.keep(rows, points, values.masked_fill(exact.broken(points, labels, logits, draws), torch.inf))
 
     def keep(self, rows: Tensor, points: Tensor, values: Tensor) -> None:
-        """Keep the points whose values beat their image's best. An image may appear in `rows` several times."""
+        """Keep the points that match or beat their image's best. An image may appear in `rows` several times."""
         best = best_of_each(rows, values)
-        best = best[values[best] > self.values[rows[best]]]
+        best = best[values[best] >= self.values[rows[best]]]
         self.points[rows[best]], self.values[rows[best]] = points[best], values[best]

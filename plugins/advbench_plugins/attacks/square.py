@@ -16,19 +16,23 @@ SIGNS_DRAWN_AHEAD = 100
 
 
 class Square(Attack):
-    """Square, which sees only the model's scores."""
+    """Square, which sees only the model's scores. Those of a random model are averaged over draws."""
 
     name = "square"
+    version = 2
     black_box = True
     queries: int = 5000
+    draws: int = 10
 
     def __post_init__(self) -> None:
-        require(self.queries >= 1, f"square.queries must be at least 1, not {self.queries}.")
+        require(min(self.queries, self.draws) >= 1, "square.queries and square.draws must be at least 1.")
 
     def __call__(
         self, target: Oracle, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness
     ) -> Tensor:
-        return square(target, images, labels, threat, randomness, self.queries, progress=target.progress).points
+        return square(
+            target, images, labels, threat, randomness, self.queries, draws=self.draws, progress=target.progress
+        ).points
 
 
 def square(
@@ -39,6 +43,7 @@ def square(
     randomness: Randomness,
     queries: int,
     *,
+    draws: int = 1,
     pace: float = 1.0,
     start: Tensor | None = None,
     progress: Callable[[float], None] = lambda _fraction: None,
@@ -58,5 +63,15 @@ def square(
         start = threat.project(images + threat.first_guess(images, randomness.fork("start")), images)
     loss = oracle.goal.margin
     return ascend_on(
-        oracle, images, labels, threat, randomness, loss=loss, rule=rule, steps=queries - 1, start=start, draws=1
+        oracle,
+        images,
+        labels,
+        threat,
+        randomness,
+        loss=loss,
+        rule=rule,
+        steps=queries - 1,
+        start=start,
+        draws=draws,
+        same_draws=True,
     )

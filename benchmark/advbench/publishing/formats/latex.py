@@ -26,6 +26,7 @@ _SPECIAL = {
     "'": r"\textquotesingle{}",
     "–": "--",
     "±": r"$\pm$",
+    "≤": r"$\leq$",
     "ε": r"$\varepsilon$",
     "∞": r"$_\infty$",
 }

@@ -8,7 +8,7 @@ from advbench.base.numbers import format_eps
 from advbench.base.storage import slug
 from advbench.publishing.standings import Board
 from advbench.results.run_files import file_name_of
-from advbench.results.schema import Row, attacks_met
+from advbench.results.schema import Row, attacks_met, is_unreliable
 
 
 def _entry(row: Row) -> dict[str, Any]:
@@ -37,6 +37,7 @@ def _entry(row: Row) -> dict[str, Any]:
 
 def board_entries(board: Board) -> Iterator[tuple[str, str]]:
     """The path and text of each row's entry."""
-    for row in board.rows:
+    # RobustBench ranks every entry, and has no place for an upper bound.
+    for row in (row for row in board.rows if not is_unreliable(row)):
         folder = f"model_info/{slug(row['dataset'])}/{slug(row['norm']).capitalize()}"
         yield f"{folder}/{file_name_of(row['run'])}.json", json.dumps(_entry(row), indent=2) + "\n"

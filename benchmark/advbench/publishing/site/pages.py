@@ -10,10 +10,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from advbench.base.numbers import format_eps
 from advbench.leaderboard.lookup import Families
-from advbench.publishing.flags import meaning
 from advbench.publishing.site import plots
 from advbench.publishing.site.details import Details, analyses_in
 from advbench.publishing.standings import Board, Entry, Table, threat_of
+from advbench.results.flags import meaning
 from advbench.results.run_files import file_name_of
 from advbench.results.run_folder import RunFolder
 from advbench.results.schema import OVERALL, Row, attacks_met
@@ -123,9 +123,9 @@ class Site:
         }
 
     def _board_page(self, board: Board) -> str:
-        def figures(table: Table) -> tuple[Table, plots.Scatter, plots.Curves | None]:
-            lines = [(entry.name, entry.rows) for entry in table.entries]
-            return table, plots.Scatter(table.entries), self._curves(lines)
+        def figures(table: Table) -> tuple[Table, plots.Scatter | None, plots.Curves | None]:
+            lines = [(entry.name, entry.rows) for entry in table.ranked]
+            return table, plots.Scatter(table.ranked) if table.ranked else None, self._curves(lines)
 
         setting = [board.rows[0][name] for name in ("dataset", "norm", "eps")]
         return self.templates.get_template("board.html").render(

@@ -1,6 +1,6 @@
 """Checks on the search itself: are the gradients true, and does what it skipped do any better?"""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -76,11 +76,7 @@ def square_surprises(pairs: Pairs, rows: Tensor) -> bool:
     return surprises(pairs, rows, lambda: run_square(pairs, robust, SQUARE_QUERIES, "audit", from_best=True))
 
 
-def other_gradients_surprise(pairs: Pairs, rows: Tensor, views: Iterable[Target]) -> bool:
-    def attempt() -> None:
-        nearest = torch.zeros_like(pairs.tried)
-        nearest[rows, pairs.distance[rows].argmin(1)] = True
-        for view in views:
-            pairs.restart(nearest & pairs.still_robust(), OTHER_GRADIENTS, "audit", view)
-
-    return surprises(pairs, rows, attempt)
+def other_gradients_surprise(pairs: Pairs, rows: Tensor, view: Target) -> bool:
+    nearest = torch.zeros_like(pairs.tried)
+    nearest[rows, pairs.distance[rows].argmin(1)] = True
+    return surprises(pairs, rows, lambda: pairs.restart(nearest & pairs.still_robust(), OTHER_GRADIENTS, "audit", view))

@@ -71,8 +71,9 @@ WIDE = Effort(
     follow=Stage(6, 16),
     stages=(Stage(2, 30, 2), Stage(0.8, 60, 3), Stage(0.3, 100, 4, float32=True), FINISH),
 )
-UNDER_NOISE = replace(USUAL, warm_up=3, follow=Stage(4, 8, classes=3), stages=(Stage(1, 20, classes=2),))
+UNDER_NOISE = replace(USUAL, warm_up=3, follow=Stage(4, 8, classes=3), stages=(Stage(1, 60, classes=2),))
 """A random model's score changes smoothly with the margin, so there is no last hair's breadth to chase."""
+SMOOTHED = replace(UNDER_NOISE, stages=(Stage(1, 20, classes=2),))
 
 RUGGED_STAGES = (Stage(2.5, 20, 2), Stage(0.8, 40, 3), FINISH)
 RUGGED_SQUARE = (Stage(0.4, 300), Stage(0.1, 1000))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from advbench import Ascent, BestIterate, Rule, Target, ascend_on
-from advbench_plugins.attacks.best_so_far import BestSoFar
+from advbench_plugins.attacks.best_so_far import BestSoFar, best_of_each
 from advbench_plugins.attacks.fast.effort import Effort, Stage
 
 PIXELS_AT_ONCE = 2**22
@@ -60,6 +60,10 @@ class Pairs:
         self.predicted, self.linear_error = torch.zeros_like(self.gap), torch.full_like(self.gap, MOST_ERROR)
         self.tried = torch.zeros_like(self.gap, dtype=torch.bool)
         self.least_error = 0.0
+        # A view's own logits cannot be set beside the model's, so it keeps its best points apart.
+        self.own = (
+            BestSoFar(view, best.images, best.labels, best.threat, best.randomness) if view.has_view_logits else best
+        )
 
     def _margins(self, logits: Tensor, rows: Tensor | slice) -> Tensor:
         class_logits = logits.gather(2, self.classes[rows].expand(len(logits), -1, -1))
@@ -145,7 +149,7 @@ class Pairs:
         tries = torch.cat([pairs.repeat_interleave(stage.restarts, 0), attempts[:, None]], 1)
         for rows, ranks, attempt in self._pieces(tries):
             rule = with_momentum(cosine(stage.from_best or 2, stage.steps))
-            start = self.best.points[rows] if stage.from_best else None
+            start = self.own.points[rows] if stage.from_best else None
             self._ascend(view, rows, ranks, tag, rule, stage.steps, start, attempt)
 
     def _pieces(self, work: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -183,8 +187,12 @@ class Pairs:
         )
         self.left.view(-1).scatter_reduce_(0, rows * self.left.shape[1] + ranks, -found.values, "amin")
         self.tried[rows, ranks] = True
-        if view.randomized:
-            best.consider(rows, found.points)
+        if self.own is not best:
+            self.own.keep(rows, found.points, found.values)
+        if view.randomized or self.own is not best:
+            # Only each image's best try is worth the real model's time.
+            tries = best_of_each(rows, found.values) if self.own is not best else slice(None)
+            best.consider(rows[tries], found.points[tries])
         else:
             best.keep(rows, found.points, found.values)
         return found

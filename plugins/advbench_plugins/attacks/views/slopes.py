@@ -1,0 +1,67 @@
+"""Gradients for operations that have none, or a useless one. Operations are told apart by what they do."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+Shape = Literal["flat", "linear", "curved"]
+SECANTS = ((0.25, 0.6), (1.0, 0.3), (4.0, 0.1))
+"""The half-width of each secant, in standard deviations of the input, and its weight."""
+LEAST_CORRELATION = 0.2
+
+_shapes: dict[Hashable, Shape] = {}
+
+
+def with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
+    return value.detach().to(other.dtype) + (other - other.detach())
+
+
+def shape_of(function: OpOverload, key: Hashable, apply: Callable[[Tensor], Tensor], like: Tensor) -> Shape:
+    """How the output follows one input. `apply` runs the function on that input, and `key` tells its uses apart."""
+    if (function, key) not in _shapes:
+        generator, slopes = torch.Generator().manual_seed(0), []
+        for _ in range(2):
+            probe = (3 * torch.randn(like.shape, generator=generator)).to(like).requires_grad_()
+            try:
+                output = apply(probe.clone())
+                weights = torch.linspace(1, 2, output.numel()).view(output.shape).to(output)
+                slopes.append(torch.autograd.grad(output, probe, weights)[0])
+            except RuntimeError:
+                slopes.append(torch.zeros_like(probe))
+        flat, linear = not any(each.any() for each in slopes), torch.equal(*slopes)
+        _shapes[function, key] = "flat" if flat else "linear" if linear else "curved"
+    return _shapes[function, key]
+
+
+def _rows(values: Tensor) -> tuple[int, ...]:
+    """The dimensions within one image, so that no slope depends on the rest of the batch."""
+    return tuple(range(values.ndim > 1, values.ndim))
+
+
+@torch.no_grad()
+def secant(apply: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
+    """An elementwise function's slope over wide steps, which see across a jump, a ripple or a dead zone."""
+    spread = source.std(_rows(source), correction=0, keepdim=True)
+    spread = torch.where(spread > 0, spread, 1)
+    slope: Any = 0
+    for width, weight in SECANTS:
+        ahead, behind = (apply(source + way * width * spread).to(source.dtype) for way in (1, -1))
+        slope = slope + ((ahead - behind) * (weight / (2 * width) / spread)).nan_to_num(0, 0, 0)
+    return slope
+
+
+@torch.no_grad()
+def fitted_slope(value: Tensor, source: Tensor) -> Tensor | None:
+    """The least-squares slope of a tensor on an earlier one, or None if they have little to do with each other."""
+    rows = _rows(value)
+    value, source = (each - each.mean(rows, keepdim=True) for each in (value.to(source.dtype), source.expand_as(value)))
+    together, own, theirs = (
+        (first * second).sum(rows, keepdim=True)
+        for first, second in ((value, source), (value, value), (source, source))
+    )
+    if not (together / (own * theirs).sqrt()).abs().nanmean() > LEAST_CORRELATION:
+        return None
+    return (together / theirs).nan_to_num(0, 0, 0)
