@@ -6,6 +6,8 @@ import torch
 # Tests run in two processes, and threads that wait for each other on a busy machine are slower than one.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# An export registers a fake CUDA device. Were autograd started after that, it would refuse every later fork.
+torch.ones((), requires_grad=True).backward()
 
 
 @pytest.fixture(autouse=True)

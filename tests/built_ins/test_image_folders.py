@@ -253,3 +253,29 @@ def test_a_cut_test_image_is_named_before_any_training():
     result = cli("run", "--defense", "normal", "--dataset", "pets", "--arch", "mlp", "--epochs", "1")
     assert result.exit_code == 2 and str(last) in result.stderr
     assert not list(Path(os.environ["ADVBENCH_CACHE"]).rglob("*.safetensors"))
+
+
+RAMP = np.arange(64).reshape(8, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels"),
+    [
+        ("wide.tiff", (4 * RAMP).astype(np.int32)),
+        ("twelve-bit.png", (64 * RAMP).astype(np.uint16)),
+        ("ink.png", np.dstack([0 * RAMP] * 3 + [4 * RAMP]).astype(np.uint8)),
+    ],
+)
+def test_an_image_that_would_come_out_black_is_refused_by_name(name, pixels):
+    Path("set/0").mkdir(parents=True)
+    Image.fromarray(pixels).save(f"set/0/{name}")
+    with pytest.raises(InputError, match=name):
+        Registry().dataset("set").load("test", None).batch(range(1))
+
+
+def test_a_small_photo_on_its_side_is_not_cropped():
+    Path("set/0").mkdir(parents=True)
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(pixels := (4 * RAMP[:5]).astype(np.uint8)).save("set/0/turned.png", exif=exif)
+    read = Registry().dataset("set").load("test", None).pixels(torch.tensor([0]))
+    assert np.array_equal(read[0, 0], np.rot90(pixels, -1))

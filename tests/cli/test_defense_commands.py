@@ -122,3 +122,13 @@ def test_the_quick_recipes_rate_follows_the_network_on_any_data(arch, rate):
     request = advbench.Request("nfgsm", recipe="quick", arch=arch, dataset="data.npz")
     np.savez("data.npz", x_train=(x := np.zeros((4, 28, 28), np.uint8)), y_train=range(4), x_test=x, y_test=range(4))
     assert plan(request)[0].training.training.recipe.lr == rate
+
+
+def test_a_masked_model_is_ranked_only_by_a_search_that_handles_masking():
+    words = ("--defense", "bit_depth", "--preset", "demo", "--epochs", 1, "--n", 16)
+    run_rows(*words, "--attack", "aa_eot", "--set", "aa_eot.steps=2")
+    assert not (board := Path("leaderboards/fashion-mini_linf_0.1.csv")).exists()
+    (row,) = run_rows(*words)
+    assert advbench.read_board(board)[0]["worst"] <= row["worst"]
+    advbench.publish()
+    assert "data:image/png" in Path(f"site/rows/{row['run']}.html").read_text("utf-8")

@@ -1,6 +1,7 @@
 import io
 import tracemalloc
 import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -155,3 +156,28 @@ def test_a_download_is_cached_in_the_usual_layout_and_a_failure_is_not(name, kin
     assert np.array_equal(np.load(path)["images"], IMAGES)
     monkeypatch.setattr(torchvision.datasets, kind, offline)
     assert dataset.load("test", None).shape == (3, 6, 8)
+
+
+def stacks():
+    return np.zeros((6, 4, 4), np.uint8), np.zeros(6, int), np.ones((3, 4, 4), np.uint8), np.ones(3, int)
+
+
+@pytest.mark.parametrize("word", ["valid", "validation"])
+def test_a_held_out_split_is_found_under_its_usual_names(word):
+    np.savez("set.npz", **dict(zip(["x_train", "y_train", f"x_{word}", f"y_{word}"], stacks(), strict=True)))
+    Path("folder").mkdir()
+    np.savez("folder/train.npz", *stacks()[:2]), np.savez(f"folder/{word}.npz", *stacks()[2:])
+    assert [len(Registry().dataset(name).load("test", None)) for name in ("set.npz", "folder")] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    "names", ["arr_0 arr_1 arr_2 arr_3", "train_images train_labels images labels", "x_train y_train x_dev y_dev"]
+)
+def test_training_images_are_never_taken_for_the_test_set(names):
+    np.savez("set.npz", **dict(zip(names.split(), stacks(), strict=True)))
+    with pytest.raises(InputError, match=names.replace(" ", ", ")):
+        Registry().dataset("set.npz")
+    Path("folder").mkdir()
+    np.savez("folder/train.npz", *stacks()[:2]), np.savez("folder/dev.npz", *stacks()[2:])
+    with pytest.raises(InputError, match=r"dev\.npz, train\.npz"):
+        Registry().dataset("folder")

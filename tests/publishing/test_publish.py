@@ -6,7 +6,9 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
+import torch
 from markdown_it import MarkdownIt
 
 import advbench
@@ -14,7 +16,7 @@ from advbench.leaderboard.boards import update_all_boards
 from advbench.leaderboard.withdrawal import withdraw
 from advbench.publishing.publication import publish
 from made_up_runs import add_attack, first_right, make_run
-from support import ROOT, cli
+from support import ROOT, cli, linear_problem
 
 AWKWARD = ["<b>a_b&c|d</b>", "=1+1", r"\input{x} $#%^~", '*a* [b](c) `d` _e_ --f "g" &amp; \\', "../../up β 防"]
 BOARD = "digits_linf_8-255"
@@ -273,3 +275,51 @@ def test_the_site_sorts_filters_and_fits_a_phone(lab):
         page.wait_for_url("**/normal-0.html")
         assert (page.inner_text("h1"), page.evaluate("document.documentElement.scrollWidth")) == ("normal", 360)
     assert not faults
+
+
+def test_publishing_keeps_other_formats_and_what_people_filled_in(lab):
+    entry = (site := published(lab)) / "robustbench" / "model_info" / "digits" / "Linf" / "fbf-0.json"
+    entry.write_text(json.dumps(json.loads(entry.read_text()) | {"link": "https://example.org", "authors": "Us"}))
+    before = {path: path.read_bytes() for path in site.rglob("*") if path.is_file()}
+    publish(out=lab, formats=["latex"])
+    assert {path: path.read_bytes() for path in site.rglob("*") if path.is_file()} == before
+    publish(out=lab)
+    assert [json.loads(entry.read_text())[key] for key in ("link", "authors")] == ["https://example.org", "Us"]
+
+
+def test_a_full_disk_leaves_the_old_site_whole(lab, monkeypatch):
+    def cut_short(_source, destination):
+        destination.write_bytes(b"b")
+        raise OSError(28, "No space left on device")
+
+    before = {path: path.read_bytes() for path in published(lab).rglob("*") if path.is_file()}
+    monkeypatch.setattr("shutil.copyfile", cut_short)
+    with pytest.raises(OSError, match="No space"):
+        publish(out=lab, title="Another title")
+    assert {path: path.read_bytes() for path in (lab / "site").rglob("*") if path.is_file()} == before
+
+
+def test_private_images_and_local_paths_are_neither_published_nor_committed(tmp_path):
+    model, images, labels = linear_problem()
+    (folder := tmp_path / "secret lab").mkdir()
+    np.savez(folder / "scans.npz", images=images.numpy(), labels=labels.numpy())
+    torch.save(model.state_dict(), folder / "best.pt")
+    (folder / "net.py").write_text(
+        "from support import linear_problem, linear_problem\ndef load(): return linear_problem()[0]"
+    )
+    files = ("--model", f"{folder}/net.py:load", "--weights", folder / "best.pt", "--dataset", folder / "scans.npz")
+    assert cli("run", *files, "--eps", "2/255", "--out", "out").exit_code == 0
+
+    def site(**options):
+        return "".join(
+            path.read_text("utf-8") for path in publish(out="out", **options).folder.rglob("*") if path.is_file()
+        )
+
+    text = site()
+    assert "secret" not in text and "data:image/png" not in text
+    assert "--model net.py:load --weights best.pt" in text and "--eps 2/255" in text
+    assert cli("verify", "out/site/tables/scans_linf_2-255.csv", "--out", "out", "--records-only").exit_code == 0
+    assert "data:image/png" in site(examples=2)
+    subprocess.run(["git", "init", "-q", "out"], check=True)
+    added = subprocess.run(["git", "-C", "out", "add", "-n", "runs"], check=True, capture_output=True, text=True).stdout
+    assert "run.json" in added and "images/" not in added

@@ -23,7 +23,8 @@ class Dataset:
     """`load(split, preprocessing)` returns the "train" or "test" images, or raises InputError.
 
     `eps` holds the usual radius for each norm. `augment` says whether training may shift and mirror the images.
-    `path` is what `--dataset` needs to find the set again, if its name will not do.
+    `path` is what `--dataset` needs to find the set again, if its name will not do. A published site shows the images
+    of a `public` set without being asked.
 
     A set that is all test images can offer `fingerprints(test_set)`, a whole number for each image that depends only
     on its content. It can then be divided for training.
@@ -37,6 +38,7 @@ class Dataset:
     class_names: Sequence[str] = ()
     path: Path | None = None
     fingerprints: Callable[[Any], Sequence[int]] | None = None
+    public: bool = False
 
     def for_training(self) -> "Dataset":
         """This set if it has a training split. Otherwise one of another name, which holds out a fifth for testing.

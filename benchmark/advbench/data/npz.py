@@ -17,6 +17,7 @@ from advbench.data.image_set import ArrayImages
 
 IMAGE_KEYS = ("images", "image", "imgs", "x", "data", "arr_0")
 LABEL_KEYS = ("labels", "label", "y", "targets", "arr_1")
+SPLIT_WORDS = {"train": ("train", "training"), "test": ("test", "testing"), "val": ("val", "valid", "validation")}
 _BYTES_AT_ONCE = 2**24
 
 
@@ -51,7 +52,7 @@ def read_arrays(path: Path, names: Sequence[str]) -> list[np.ndarray]:
 
 def _members(held: Sequence[str], split: str) -> tuple[str, str] | None:
     names = {name.lower(): name for name in held}
-    forms = (f"{split}_{{}}", f"{{}}_{split}") if split else ("{}",)
+    forms = [form for word in SPLIT_WORDS.get(split, ()) for form in (f"{word}_{{}}", f"{{}}_{word}")] or ["{}"]
     images, labels = (
         next((names[form.format(key)] for key in keys for form in forms if form.format(key) in names), None)
         for keys in (IMAGE_KEYS, LABEL_KEYS)
@@ -60,8 +61,29 @@ def _members(held: Sequence[str], split: str) -> tuple[str, str] | None:
 
 
 def npz_splits(path: Path) -> list[str]:
-    """Which of "train", "test" and "val" the file holds, under keys such as `x_train` or `test_images`."""
-    return [split for split in ("train", "test", "val") if _members(array_names(path), split)]
+    """Which of "train", "test" and "val" the file holds, under keys such as `x_train` or `test_images`.
+
+    A file with several stacks of images, none of them named as held out, is refused.
+    """
+    held = array_names(path)
+    splits = [split for split in SPLIT_WORDS if _members(held, split)]
+    if splits in ([], ["train"]) and len(held) > 2 and _count_stacks_of_images(path) > 1:
+        raise InputError(
+            f"{path} holds {', '.join(held[:20])}, and it is not clear which images are held out for testing. "
+            "Name the arrays x_train, y_train, x_test and y_test, or save the test images and labels alone."
+        )
+    return splits
+
+
+def _count_stacks_of_images(path: Path) -> int:
+    """By the arrays' headers."""
+    with _opened(path) as archive:
+        files = (archive.open(name) for name in archive.namelist() if name.endswith(".npy"))
+        readers = {1: np.lib.format.read_array_header_1_0}
+        read = (
+            readers.get(np.lib.format.read_magic(file)[0], np.lib.format.read_array_header_2_0)(file) for file in files
+        )
+        return sum(len(shape) >= 3 for shape, *_ in read)
 
 
 def read_npz(path: Path, split: str = "") -> ArrayImages:

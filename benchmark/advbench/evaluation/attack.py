@@ -21,7 +21,8 @@ class Attack(Configurable):
     black_box: ClassVar[bool] = False
     """If true, the attack gets an `Oracle`, which has no gradients to give, in place of the `Target`."""
     ranks: ClassVar[bool] = False
-    """True for a white-box search thorough enough to put a model on the overall board."""
+    """True for a white-box search thorough enough to put a model on the overall board. If the model has no
+    gradients, it must be one that `escalates`."""
     surrogate: ClassVar[str | None] = None
     """The architecture to train as `target.surrogate`, unless the user brings a model."""
     needs_spare: ClassVar[bool] = False

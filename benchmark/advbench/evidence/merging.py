@@ -13,7 +13,7 @@ from advbench.evidence.archive import is_archive, unpacked
 from advbench.leaderboard.boards import update_all_boards
 from advbench.leaderboard.rows import family_rows
 from advbench.results.run_files import checksum, data_files, file_name_of
-from advbench.results.run_folder import CLEAN, IDENTIFYING_FIELDS, RunFolder, now
+from advbench.results.run_folder import CLEAN, IDENTIFYING_FIELDS, RunFolder, keep_images_out_of_git, now
 from advbench.results.run_records import RunRecords, checked_record
 
 _SAME_RUN = (*IDENTIFYING_FIELDS, "model_key", "weights", "images")
@@ -41,6 +41,8 @@ def merge(sources: str | Path | Iterable[str | Path] = (), out: str | Path = "."
         for source in (Path(each).expanduser() for each in ([sources] if isinstance(sources, str | Path) else sources)):
             runs += runs_in(stack.enter_context(unpacked(source)) if is_archive(source) else source)
         _check(runs, out)
+        if runs:
+            keep_images_out_of_git(out)
         for run in runs:
             own = RunFolder(out / "runs" / run.name)
             with own.locked("run"):

@@ -18,7 +18,7 @@ from advbench.leaderboard.rows import family_rows
 from advbench.leaderboard.versions import unmarked
 from advbench.results.run_folder import RunFolder
 from advbench.results.run_records import RunRecords
-from advbench.results.schema import Row, attacks_met
+from advbench.results.schema import Row, attacks_met, without_folders
 
 Listing = tuple[Path, Row]
 _AS_PRINTED = 0.0051
@@ -145,7 +145,7 @@ def _verify(run: RunFolder, listed: Sequence[Listing], families: Families, conse
 def _same(column: str, shown: Any, true: Any) -> bool:
     if isinstance(shown, float) and isinstance(true, int | float):
         return math.isclose(shown, true, abs_tol=0 if column == "eps" else _AS_PRINTED)
-    return shown == true
+    return shown == true or (isinstance(true, str) and shown == without_folders(true))
 
 
 def _board_faults(row: Row, derived: Sequence[Row]) -> list[str]:

@@ -10,6 +10,8 @@ from advbench.models.adapter import blaming_the_model
 from advbench.models.classifier import Classifier
 from advbench.threats.goal import margin
 
+GRADIENT_FAULTS = frozenset(("masked-gradients", "nan-gradients"))
+
 
 def input_gradient(values: Tensor, point: Tensor, *, again: bool = False) -> Tensor:
     """The gradient of each row's value. It is zero where the graph is cut, and never because a backward pass failed."""

@@ -1,18 +1,18 @@
-"""`publish`: write boards out as tables and a site, into a folder that then holds nothing stale."""
+"""`publish`: write boards out as tables and a site."""
 
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from advbench.base.errors import InputError, require, unknown
-from advbench.base.storage import read_record, write_record
+from advbench.base.storage import read_record
 from advbench.evidence.archive import pack
 from advbench.leaderboard.board_file import board_text, read_board
 from advbench.leaderboard.boards import board_files
 from advbench.leaderboard.lookup import Families
+from advbench.publishing.folder import Content, replace_contents
 from advbench.publishing.formats import latex, markdown, robustbench
 from advbench.publishing.standings import Board, boards_of
 from advbench.results.run_files import file_name_of
@@ -22,10 +22,7 @@ from advbench.results.schema import OVERALL, Row
 
 FORMATS = ("site", "markdown", "latex", "robustbench")
 DEFAULT_TITLE = "Adversarial robustness leaderboard"
-MANIFEST = ".advbench-files.json"
 _FIRST_FILES = ("index.html", "leaderboard.md", "leaderboard.tex", "robustbench", "evidence")
-Content = str | Path | Callable[[Path], None]
-"""Text, a file to copy, or a function that writes the file."""
 
 
 @dataclass(frozen=True)
@@ -44,17 +41,18 @@ def publish(
     out: str | Path = ".",
     title: str = DEFAULT_TITLE,
     formats: Sequence[str] = FORMATS,
-    examples: int = 6,
+    examples: int | None = None,
     evidence: bool = False,
 ) -> Published:
     """Publish the boards in `sources` (CSV files or folders; by default `out`) into `to` (by default `out`/site).
 
-    `examples` is the number of adversarial images on a row's page. `evidence` also packs an archive for each row.
+    `examples` is the number of adversarial images on a row's page: by default six of a public data set, and none of
+    any other. `evidence` also packs an archive for each row.
     """
     formats = [formats] if isinstance(formats, str) else formats
     for name in set(formats).difference(FORMATS):
         raise unknown("format", name, FORMATS)
-    require(examples >= 0, f"The number of examples cannot be {examples}.")
+    require(examples is None or examples >= 0, f"The number of examples cannot be {examples}.")
     named = [sources] if isinstance(sources, str | Path) else list(sources)
     paths = [path for source in named or [out] for path in _board_paths(Path(source).expanduser())]
     homes = list(dict.fromkeys([*(path.resolve().parent.parent for path in paths), Path(out).resolve()]))
@@ -62,7 +60,8 @@ def publish(
     boards = boards_of(row for row in rows if not _is_withdrawn(row, homes))
     require(bool(boards), f"There is no row to publish in {', '.join(map(str, paths))}. Add one with `advbench run`.")
     runs = _runs_at_hand(boards, homes)
-    files = _table_files(title, boards, formats)
+    folder = Path(out) / "site" if to is None else Path(to).expanduser()
+    files = _table_files(title, boards, formats, folder)
     packed = dict(_evidence(boards, runs)) if evidence else {}
     files += [(f"evidence/{name}.zip", write) for name, write in packed.items()]
     if "site" in formats:
@@ -72,11 +71,16 @@ def publish(
         offered = {name: suffix for name, suffix in downloads.items() if name.lower() in ("csv", *formats)}
         site = Site(title, boards, runs, examples=examples, packed=packed, formats=offered, withdrawn=_withdrawn(homes))
         files += site.files()
-    folder = Path(out) / "site" if to is None else Path(to).expanduser()
-    _replace_contents(folder, dict(files))
+    replace_contents(folder, dict(files), lambda name: _format_of(name) in formats)
     return Published(
         folder, [board.name for board in boards], [folder / name for name in _FIRST_FILES if (folder / name).exists()]
     )
+
+
+def _format_of(name: str) -> str:
+    if name.startswith("robustbench/"):
+        return "robustbench"
+    return {".md": "markdown", ".tex": "latex"}.get(Path(name).suffix, "site")
 
 
 def _board_paths(source: Path) -> list[Path]:
@@ -111,7 +115,9 @@ def _withdrawn(homes: Sequence[Path]) -> list[tuple[Mapping[str, Any], str]]:
     return [(checked_record(RunFolder(path.parent)), reason) for path, reason in explained.items()]
 
 
-def _table_files(title: str, boards: Sequence[Board], formats: Sequence[str]) -> list[tuple[str, Content]]:
+def _table_files(
+    title: str, boards: Sequence[Board], formats: Sequence[str], folder: Path
+) -> list[tuple[str, Content]]:
     files: list[tuple[str, Content]] = []
     if "site" in formats:
         files += [(f"tables/{board.name}.csv", board_text(board.rows)) for board in boards]
@@ -122,7 +128,8 @@ def _table_files(title: str, boards: Sequence[Board], formats: Sequence[str]) ->
         files += [(f"tables/{board.name}.tex", latex.board_latex(board)) for board in boards]
         files.append(("leaderboard.tex", latex.document_latex(title, boards)))
     if "robustbench" in formats:
-        entries = (entry for board in boards if board.suite == OVERALL for entry in robustbench.board_entries(board))
+        overall = (board for board in boards if board.suite == OVERALL)
+        entries = (entry for board in overall for entry in robustbench.board_entries(board, folder / "robustbench"))
         files += [(f"robustbench/{path}", text) for path, text in entries]
     return files
 
@@ -136,31 +143,3 @@ def _evidence(boards: Sequence[Board], runs: Mapping[str, RunFolder]) -> Iterato
     families = Families()
     for run in packable:
         yield run.name, partial(pack, families.runs(run), rows[run.name])
-
-
-def _replace_contents(folder: Path, files: Mapping[str, Content]) -> None:
-    """Only files that an earlier `publish` wrote are overwritten or removed. The user's own, such as a CNAME, stay."""
-    require(folder.is_dir() or not folder.exists(), f"{folder} is a file. Give --to a folder.")
-    ours = set(read_record(folder / MANIFEST)["files"]) if (folder / MANIFEST).exists() else set()
-    if theirs := [name for name in files if name not in ours and name != ".nojekyll" and (folder / name).exists()]:
-        raise InputError(f"{folder / theirs[0]} is in the way, and advbench did not write it. Give another --to.")
-    # Listed first, so that an interrupted publish leaves no file that the next one would take for the user's.
-    write_record(folder / MANIFEST, {"files": sorted(ours.union(files))})
-    for parent in {(folder / name).parent for name in files}:
-        parent.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        if isinstance(content, str):
-            (folder / name).write_bytes(content.encode())
-        elif isinstance(content, Path):
-            shutil.copyfile(content, folder / name)
-        else:
-            content(folder / name)
-    inside = folder.resolve()
-    for stale in ((folder / name).resolve() for name in ours.difference(files)):
-        if stale.is_relative_to(inside) and stale.is_file():
-            stale.unlink()
-            for parent in stale.parents:
-                if parent == inside or any(parent.iterdir()):
-                    break
-                parent.rmdir()
-    write_record(folder / MANIFEST, {"files": sorted(files)})

@@ -13,7 +13,16 @@ from advbench.base.numbers import format_eps
 from advbench.leaderboard.boards import board_of
 from advbench.leaderboard.versions import mark_versions
 from advbench.results.flags import meaning
-from advbench.results.schema import DISPUTE, OVERALL, UNRELIABLE, Row, attack_columns, attacks_met, grouped
+from advbench.results.schema import (
+    DISPUTE,
+    OVERALL,
+    UNRELIABLE,
+    Row,
+    attack_columns,
+    attacks_met,
+    grouped,
+    without_folders,
+)
 from advbench.results.statistics import interval_over_seeds, places
 
 
@@ -174,6 +183,9 @@ class Board:
         alike.sort(key=lambda group: (-group[0]["n"], -len(group), group[0]["images"]))
         sizes = Counter(group[0]["n"] for group in alike)
         self.tables = [Table(group, mark_images=sizes[group[0]["n"]] > 1) for group in alike]
+        # Only now, since two folders' files of one name are different models.
+        for row in self.rows:
+            row.update({name: without_folders(row[name]) for name in ("options", "recipe")})
 
 
 def _marked(rows: Sequence[Row]) -> list[Row]:

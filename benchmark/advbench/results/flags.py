@@ -2,7 +2,7 @@
 
 _MEANINGS = {
     "randomized": "The model is random. Accuracies are expected values over draws that no attack saw.",
-    "masked-gradients": "Gradients misled the search, so the model was also attacked without them.",
+    "masked-gradients": "The model's gradients are zero or misleading, so attacks that only follow them are too weak.",
     "rugged": "The model is far from linear within the ball, so the search added restarts and gradient-free queries.",
     "escalated": "The search had reason to doubt its usual effort on this model, and went on to search harder.",
     "finite-differences": "Gradients estimated from the model's outputs broke images that its own gradients did not.",
@@ -10,7 +10,7 @@ _MEANINGS = {
     "unreliable": "The search had no grip on this model, so the figure is only an upper bound and has no rank. "
     "Supply the network itself, a view of it, or a surrogate.",
     "batch-dependent": "An image's outputs depend a little on the rest of its batch, so each was classified alone.",
-    "nan-gradients": "Some gradients were not finite, so the model was also attacked without them.",
+    "nan-gradients": "Some gradients were not finite, so attacks that only follow them are too weak.",
     "nan-logits": "The model gave NaN for some images, which count as wrong.",
     "saturated-outputs": "The model gives probabilities, labels or tied values, so attacks looked for its logits.",
     "catastrophic-overfitting": "In training, robustness to one step rose as robustness to many steps collapsed.",

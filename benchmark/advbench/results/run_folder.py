@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from advbench.base.storage import locked, read_record, write_record
+from advbench.base.storage import locked, read_record, write_bytes, write_record
 
 CLEAN = "clean"
 IDENTIFYING_FIELDS = ("defense", "options", "arch", "recipe", "dataset", "norm", "eps", "seed", "n")
@@ -15,6 +15,12 @@ IDENTIFYING_FIELDS = ("defense", "options", "arch", "recipe", "dataset", "norm",
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def keep_images_out_of_git(out: Path) -> None:
+    """Stored images are copies of the test set, which may be private."""
+    if not (path := out / "runs" / ".gitignore").exists():
+        write_bytes(path, b"/*/images/\n/.locks/\n")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The columns of a board's row."""
 
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -52,3 +53,8 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Ro
 
 def is_unreliable(row: Mapping[str, Any]) -> bool:
     return UNRELIABLE in row["flags"].split()
+
+
+def without_folders(options: str) -> str:
+    """`name=value` pairs, with only the last part of any path that leads out of the current folder."""
+    return re.sub(r"=(?:(?:~|\.\.)?/|[A-Za-z]:[/\\])(?:[^=]*[/\\](?=[^=/\\]))?", "=", options)

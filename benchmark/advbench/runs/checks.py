@@ -11,6 +11,7 @@ from advbench.base.storage import cache_folder, read_tensor_record
 from advbench.evaluation.attack import Search
 from advbench.evaluation.evaluator import Evaluator
 from advbench.leaderboard.boards import check_boards
+from advbench.results.run_folder import keep_images_out_of_git
 from advbench.runs.experiment import Experiment
 from advbench.runs.model_cache import CachedTraining
 from advbench.runs.trainings import surrogate_training
@@ -37,6 +38,7 @@ def check_output(experiment: Experiment) -> None:
     out = Path(experiment.request.out).expanduser()
     for folder in (out, out / "runs", out / "leaderboards"):
         check_writable(folder)
+    keep_images_out_of_git(out)
     check_boards(out, experiment.dataset.name, experiment.threats[0].norm, [each.eps for each in experiment.threats])
 
 

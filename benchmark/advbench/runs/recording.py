@@ -9,12 +9,13 @@ from pathlib import Path
 from advbench.base.digests import digest, tensor_digest
 from advbench.base.hardware import describe_machine
 from advbench.base.options import option_values
-from advbench.base.storage import slug, write_record
+from advbench.base.storage import read_record, slug, write_record
 from advbench.evaluation.attack import Search
 from advbench.evaluation.chunks import chunks_of, merged
 from advbench.evaluation.evaluator import Evaluator
 from advbench.evaluation.judge import JUDGE_VERSION, SCORING_DRAWS, SELECTION_DRAWS
 from advbench.evaluation.target import Target
+from advbench.models.gradients import GRADIENT_FAULTS
 from advbench.plugins.versions import edits_of, version_of
 from advbench.results.run_folder import CLEAN, RunFolder, now
 from advbench.results.stored_result import StoredResult
@@ -98,10 +99,15 @@ class Recording:
             "speedups": self.evaluator.speedups,
             "machine": describe_machine(experiment.device),
             "request": asdict(experiment.explicit_request.anywhere()),
+            "public_data": experiment.dataset.public,
             "class_names": list(experiment.dataset.class_names),
             "labels": experiment.test_set.labels.tolist(),
         }
         write_record(self.folder.record_path, record)
+
+    @cached_property
+    def _is_masked(self) -> bool:
+        return not GRADIENT_FAULTS.isdisjoint(read_record(self.folder.result_path(CLEAN))["flags"])
 
     def _pending(self, search: Search) -> Pending | None:
         name, attack = self.result_name(search), search.attack
@@ -114,7 +120,7 @@ class Recording:
             "view": search.view,
             "options": option_values(attack),
             "version": version_of(attack),
-            "ranks": attack.ranks and not search.view,
+            "ranks": attack.ranks and not search.view and (attack.escalates or not self._is_masked),
             "machine": describe_machine(self.experiment.device),
         }
         return Pending(name, description)

@@ -1,6 +1,7 @@
 """Data sets."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from advbench import Dataset, hookimpl, read_npz
@@ -18,7 +19,7 @@ CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "hors
 
 @hookimpl
 def advbench_datasets() -> list[Dataset]:
-    return [
+    named = [
         Dataset(
             "fashion-mini",
             lambda split, _preprocessing: read_npz(FASHION_MINI / f"{split}.npz"),
@@ -34,6 +35,7 @@ def advbench_datasets() -> list[Dataset]:
         imagenet("imagenet", "Your copy of ImageNet, in $ADVBENCH_DATA/imagenet"),
         imagenet("imagenet100", "100 of its classes: folders, or a classes.txt, in $ADVBENCH_DATA/imagenet100"),
     ]
+    return [replace(dataset, public=True) for dataset in named]
 
 
 # Last, so that a plugin for one particular kind of folder is asked first.

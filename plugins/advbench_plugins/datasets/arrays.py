@@ -1,10 +1,12 @@
 """Data sets in `.npz` files."""
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
 from advbench import ArrayImages, Dataset, ImageSet, InputError, Preprocessing, npz_splits, read_npz
+from advbench_plugins.datasets.layout import SPLIT_WORDS
 from advbench_plugins.datasets.paths import (
     PATH_EPS,
     is_sorted_by_class,
@@ -20,8 +22,17 @@ def open_npz(path: Path) -> Dataset:
 
 
 def open_npz_folder(folder: Path) -> Dataset | None:
-    files = {split: folder / f"{split}.npz" for split in ("train", "test", "val")}
-    sources = {split: (file, "") for split, file in files.items() if file.is_file()}
+    files = sorted(path for path in folder.glob("[!.]*") if path.suffix.lower() == ".npz")
+    named = (
+        (split, file)
+        for file in files
+        for split, words in SPLIT_WORDS.items()
+        if re.fullmatch(words, file.stem.lower())
+    )
+    sources = {split: (file, "") for split, file in named}
+    if list(sources) == ["train"] and len(files) > 1:
+        held = ", ".join(file.name for file in files[:20])
+        raise InputError(f"{folder} holds {held}. Name the images that are held out for testing test.npz.")
     return _open(folder, sources) if sources else None
 
 

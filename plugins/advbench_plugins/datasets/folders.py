@@ -50,7 +50,7 @@ class ClassFolders:
     def form(self) -> tuple[Preprocessing, int]:
         """Taken from the test images for both splits, so that they agree."""
         sample = self.test_names[:: -(-len(self.test_names) // HEADERS_SAMPLED)]
-        preprocessing, channels = usual_form([self.layout.test / name for name in sample])
+        preprocessing, channels = usual_form([self.layout.test / name for name in sample], not self.is_imagenet)
         if self.is_imagenet:
             return IMAGENET_CROP if max(preprocessing.size) > 224 else preprocessing, 3
         return preprocessing, channels

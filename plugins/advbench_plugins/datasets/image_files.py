@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from advbench import MAX_IMAGE_PIXELS, ImageSet, InputError, Preprocessing
@@ -54,20 +54,29 @@ def _check_pixels(path: Path, height: int, width: int) -> None:
 def _eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deeper greys at 255, which turns most of an image white."""
     if image.mode[0] not in "IF":
-        return image.convert("RGBA") if image.mode == "P" else image
+        image = image.convert("RGBA") if image.mode == "P" else image
+        if "A" in image.getbands():
+            *colours, alpha = (band.getextrema() for band in image.split())
+            if alpha[0] != alpha[1] and all(low == high for low, high in colours):
+                raise ValueError("its picture lies in its transparency alone, so it needs a background")
+        return image
     white = 1 if image.mode == "F" else 65535
     values = np.asarray(image, np.float32) / white
     if not 0 <= values.min() <= values.max() <= 1:
         raise ValueError(f"its pixels leave [0, {white}]")
+    if white > 1 and 0 < values.max() * white < 2**12:
+        raise ValueError(f"its pixels stop at {values.max() * white:.0f} of {white}, so white is unclear")
     return Image.fromarray((values * 255).round().astype(np.uint8))
 
 
-def usual_form(paths: Sequence[Path]) -> tuple[Preprocessing, int]:
+def usual_form(paths: Sequence[Path], upright: bool) -> tuple[Preprocessing, int]:
     """The size and channels for a model that states none: those that the images share, or else ImageNet's."""
     sizes, grey = Counter[tuple[int, int]](), True
     for path in paths:
         with _opened(path) as image:
-            sizes[image.height, image.width] += 1
+            # A PNG's own method would decode the whole image.
+            is_on_its_side = upright and Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            sizes[image.size if is_on_its_side else (image.height, image.width)] += 1
             grey &= image.mode.partition(";")[0] in GREY_MODES
     [(size, count)] = sizes.most_common(1)
     is_shared = count > len(paths) / 2 and max(size) <= LARGEST_KEPT_SIDE

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from advbench.base.errors import InputError
 from advbench.base.numbers import format_eps
 from advbench.base.storage import slug
 from advbench.publishing.standings import Board
@@ -35,9 +37,19 @@ def _entry(row: Row) -> dict[str, Any]:
     }
 
 
-def board_entries(board: Board) -> Iterator[tuple[str, str]]:
-    """The path and text of each row's entry."""
+def _filled_in(path: Path) -> dict[str, Any]:
+    """What a person added to an entry that was published before."""
+    try:
+        entry = dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is no longer a JSON object ({error}). Correct or delete it.") from None
+    return {name: entry[name] for name in ("link", "authors", "venue") if name in entry}
+
+
+def board_entries(board: Board, published: Path) -> Iterator[tuple[str, str]]:
+    """The path under `published`, and the text, of each row's entry."""
     # RobustBench ranks every entry, and has no place for an upper bound.
     for row in (row for row in board.rows if not is_unreliable(row)):
         folder = f"model_info/{slug(row['dataset'])}/{slug(row['norm']).capitalize()}"
-        yield f"{folder}/{file_name_of(row['run'])}.json", json.dumps(_entry(row), indent=2) + "\n"
+        path = f"{folder}/{file_name_of(row['run'])}.json"
+        yield path, json.dumps(_entry(row) | _filled_in(published / path), indent=2) + "\n"

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,10 @@ from advbench.base.errors import InputError
 from advbench.results.run_files import data_files
 from advbench.results.run_folder import CLEAN, RunFolder
 from advbench.results.run_records import Result, RunRecords
+from advbench.results.schema import without_folders
 from advbench.results.worst_case import chosen_results, column_of, flattened, pooled, worst_scores
+
+USUAL_EXAMPLES = 6
 
 
 class ClassScore(NamedTuple):
@@ -38,7 +42,7 @@ class Details:
         self.own = next(records for records in family if records.run == run)
         self.results = flattened(pooled(family))
         self.labels = np.asarray(self.record["labels"], dtype=int)
-        self.commands = list(dict.fromkeys(suite["command"] for suite in self.own.suites.values()))
+        self.commands = list(dict.fromkeys(_public(suite["command"]) for suite in self.own.suites.values()))
         self.has_model = run.model_path.is_dir()
         self.has_images = (run.path / "images").is_dir()
 
@@ -66,8 +70,10 @@ class Details:
         clean, worst = ((100 * np.bincount(places, each) / counts).tolist() for each in scores)
         return list(map(ClassScore, map(self.class_name, present.tolist()), counts.tolist(), clean, worst))
 
-    def examples(self, count: int) -> list[Example]:
+    def examples(self, count: int | None) -> list[Example]:
         """The first images that the model gets right and an attack breaks."""
+        if count is None:
+            count = USUAL_EXAMPLES if self.record.get("public_data") else 0
         if not (count and self.results and self.has_images):
             return []
         choice = chosen_results(self.results)
@@ -86,6 +92,13 @@ class Details:
             pictures = {"original": original, "change": 0.5 + change / (2 * np.abs(change).max() + 1e-12), **pictures}
         names = self.class_name(int(self.labels[place])), self.class_name(int(result["predictions"][place]))
         return Example(place, *names, column_of(result), {kind: _data_uri(each) for kind, each in pictures.items()})
+
+
+def _public(command: str) -> str:
+    try:
+        return shlex.join(without_folders(f"={word}")[1:] for word in shlex.split(command))
+    except ValueError:
+        return "advbench run …"
 
 
 class _StoredImages:

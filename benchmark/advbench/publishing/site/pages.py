@@ -16,7 +16,7 @@ from advbench.publishing.standings import Board, Entry, Table, threat_of
 from advbench.results.flags import meaning
 from advbench.results.run_files import file_name_of
 from advbench.results.run_folder import RunFolder
-from advbench.results.schema import OVERALL, Row, attacks_met
+from advbench.results.schema import OVERALL, Row, attacks_met, without_folders
 
 _STATIC = Path(__file__).parent / "static"
 
@@ -52,7 +52,7 @@ class Site:
         boards: Sequence[Board],
         runs: Mapping[str, RunFolder],
         *,
-        examples: int,
+        examples: int | None,
         packed: Collection[str],
         formats: Mapping[str, str],
         withdrawn: Sequence[tuple[Mapping[str, Any], str]],
@@ -69,7 +69,12 @@ class Site:
         )
         self.templates.globals.update(title=title, formats=formats, version=version("advbench"), frame=plots)
         self.templates.filters.update(
-            file_name=file_name_of, meaning=meaning, duration=duration, eps=format_eps, threat=threat_of
+            public=without_folders,
+            file_name=file_name_of,
+            meaning=meaning,
+            duration=duration,
+            eps=format_eps,
+            threat=threat_of,
         )
         self.by_radius: dict[tuple[str, ...], dict[float, float]] = {}
         for row in (row for board in boards for row in board.rows if row["model_key"]):
