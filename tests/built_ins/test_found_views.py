@@ -202,3 +202,24 @@ def test_square_averages_over_a_noisy_models_draws():
     logits, weight = model(images).scatter(1, labels[:, None], -torch.inf), model[1].weight.view(5, 1, 8, 8)
     reachable = accuracy(noisy, images + 0.02 * (weight[logits.argmax(1)] - weight[labels]).sign(), labels, 256)
     assert square.robust_accuracy <= reachable + 0.04 < square.clean_accuracy - 0.15
+
+
+def test_a_model_that_abstains_is_wrong_there():
+    model, images, labels = linear_problem()
+
+    def cautious(images):
+        top = model(images).topk(2)
+        return torch.where(top.values.diff()[:, 0] < -0.5, top.indices[:, 0], -1)
+
+    report = advbench.evaluate(cautious, images, labels, EPS, options=LEAN)
+    assert report.clean_accuracy == (cautious(images) == labels).double().mean() < 1
+    assert report.robust_accuracy <= truly_robust(model, images, labels, EPS).double().mean()
+
+
+def test_a_dynamically_quantised_network():
+    model, images, _ = linear_problem(count=16)
+    int8 = quantization.quantize_dynamic(model)
+    labels = torch.cat([int8(image[None]) for image in images]).argmax(1)
+    report = advbench.evaluate(int8, images, labels, EPS, options={"fast.budget": 0.1})
+    assert report.robust_accuracy <= truly_robust(model, images, labels, EPS).double().mean() + 0.07
+    assert "batch-dependent" in report.flags and "unreliable" not in report.flags

@@ -64,14 +64,14 @@ class Guard:
             for tensor in self.held[module].values():
                 if tensor not in self.values:
                     self.values[tensor] = tensor.detach().clone()
-                    if tensor.is_leaf and tensor.requires_grad:
+                    if tensor.is_leaf and (tensor.requires_grad or tensor.grad is not None):
                         self.gradients[tensor] = tensor.grad
 
     @contextmanager
     def watching_calls(self) -> Iterator[None]:
         def watch(module: nn.Module, _inputs: Any) -> None:
             self.watch(module)
-            for weight in module.parameters(recurse=False):
+            for weight in self.gradients.keys() & set(module.parameters(recurse=False)):
                 weight.grad = None
 
         with register_module_forward_pre_hook(watch):

@@ -43,16 +43,17 @@ def kind_of(values: Tensor) -> Kind:
     """One value for each image is a label if it is whole, a probability if it keeps to [0, 1], and else a logit."""
     if values.shape[1] > 1:
         return "logits"
-    if bool(((values.double() % 1 == 0) & (values >= 0)).all()):
-        return "probability" if values.is_floating_point() and values.max() <= 1 else "labels"
+    if not values.is_floating_point() or bool((values % 1 == 0).all() and values.min() >= -1 and values.max() > 1):
+        return "labels"
     return "probability" if bool(((values >= 0) & (values <= 1)).all()) else "logits"
 
 
 def as_logits(values: Tensor, kind: Kind, classes: int | None) -> Tensor:
-    """`classes` is set for a model that gives only labels, and for its views. The last stands for all further ones."""
+    """`classes` is set for a model that gives only labels, and for its views. The last stands for all others."""
     if kind == "labels":
         assert classes is not None
-        return functional.one_hot(values[:, 0].long().clamp_max(classes - 1), classes).float()
+        # A model that abstains usually says -1.
+        return functional.one_hot(values[:, 0].long().clamp(-1, classes - 1) % classes, classes).float()
     values = values if values.dtype == torch.float64 else values.float()
     if kind == "probability":
         values = torch.cat([1 - values, values], 1)

@@ -35,6 +35,7 @@ TRUSTED_ERROR, USELESS_ERROR = 0.6, 0.9
 RUGGED_ERROR, RUGGED_LEAST_ERROR = 0.24, 0.4
 EOT_DRAWS = 10
 DISCOVERY_IMAGES = 16
+CLEARLY_NEARER = 0.5
 
 
 class Search:
@@ -193,11 +194,13 @@ class Search:
                 smoothed = target.through(Smoothed(target.adapted, best.threat))
                 self._search("smoothed", smoothed, SMOOTHED.scaled(self.budget))
         if not target.randomized:
-            for table in self.view_tables[:1]:
-                with suppress(ModelError):
-                    self._widen(table, self.everyone)
             tables = [table for table in self.tables if table.name != "smoothed"]
             nearest, places = torch.stack([table.distance.amin(1) for table in tables]).min(0)
+            for table in self.view_tables[:1]:
+                # Where nothing was cut, a found view is dear and adds little, unless it has done clearly better.
+                ahead = table.distance.amin(1) < CLEARLY_NEARER * nearest
+                with suppress(ModelError):
+                    self._widen(table, ahead if self.discovery.is_plain else self.everyone)
             for place, table in enumerate(tables):
                 self._widen(table, (places == place) & nearest.isfinite())
         target.progress(0.75)

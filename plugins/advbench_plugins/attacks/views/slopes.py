@@ -1,15 +1,16 @@
 """Gradients for operations that have none, or a useless one. Operations are told apart by what they do."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, Literal
+from functools import reduce
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
 Shape = Literal["flat", "linear", "curved"]
-SECANTS = ((0.25, 0.6), (1.0, 0.3), (4.0, 0.1))
-"""The half-width of each secant, in standard deviations of the input, and its weight."""
+SECANTS = ((0.4, 0.8), (4.0, 0.2))
+"""The half-width of each secant, in mean deviations of the input, and its weight."""
 LEAST_CORRELATION = 0.2
 
 _shapes: dict[Hashable, Shape] = {}
@@ -44,13 +45,13 @@ def _rows(values: Tensor) -> tuple[int, ...]:
 @torch.no_grad()
 def secant(apply: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
     """An elementwise function's slope over wide steps, which see across a jump, a ripple or a dead zone."""
-    spread = source.std(_rows(source), correction=0, keepdim=True)
+    spread = (source - source.mean(_rows(source), keepdim=True)).abs_().mean(_rows(source), keepdim=True)
     spread = torch.where(spread > 0, spread, 1)
-    slope: Any = 0
+    rises = []
     for width, weight in SECANTS:
         ahead, behind = (apply(source + way * width * spread).to(source.dtype) for way in (1, -1))
-        slope = slope + ((ahead - behind) * (weight / (2 * width) / spread)).nan_to_num(0, 0, 0)
-    return slope
+        rises.append(ahead.sub_(behind).nan_to_num_(0, 0, 0).mul_(weight / (2 * width)))
+    return reduce(Tensor.add_, rises).div_(spread)
 
 
 @torch.no_grad()
