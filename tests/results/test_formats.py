@@ -84,6 +84,7 @@ def test_the_sample_unfinished_checkpoint_is_resumed(sample):
     folder = tiny_experiment().training.folder
     folder.mkdir(parents=True)
     shutil.copyfile(UNFINISHED, folder / UNFINISHED)
+    shutil.rmtree(sample.model_path)
     assert re.findall(r"epoch (\d)/3", tiny_run(*SAMPLED).stderr) == ["3"]
     assert read_record(folder / "model.json")["history"][:2] == read_tensors(Path(UNFINISHED))[1]["history"]
 

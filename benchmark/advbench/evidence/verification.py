@@ -179,7 +179,7 @@ def _rescore(own: RunRecords, consent: Consent, found: Verification) -> None:
         rescoring.attack(run, result, own.clean)
     found.problems += rescoring.problems
     found.images = rescoring.images
-    if experiment.model.key != run.record["model_key"]:
+    if experiment.model.key != run.record.get("code_key", run.record["model_key"]):
         found.notes.append("The model's code or settings are not exactly those of the run.")
     if rescoring.ties:
         found.notes.append(f"{rescoring.ties} verdicts differ only where two logits are tied to within rounding.")

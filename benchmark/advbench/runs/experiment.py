@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from advbench.models.fingerprint import code_digest
 from advbench.models.guard import in_eval_mode
 from advbench.plugins.registry import CONFIGURABLE_KINDS
 from advbench.plugins.versions import edits_of
+from advbench.runs.behaviour import behaviour_key
 from advbench.runs.model_cache import CachedTraining
 from advbench.runs.model_under_test import ModelUnderTest, open_model, open_trained
 from advbench.runs.request import Request, split_list, split_setting
@@ -102,6 +104,13 @@ class Experiment:
             return bare
         name = f"{bare.name}+{request.defense}" if request.model else request.defense
         return bare.within(self.wrapped(bare.module, bare.preprocessing), self.wrapper, name)
+
+    @cached_property
+    def model_key(self) -> str:
+        """Runs with the same one are of the same model."""
+        return behaviour_key(
+            self.model, Path(self.request.out).expanduser(), cache(partial(self.evaluator, speedups=()))
+        )
 
     def wrapped(self, model: nn.Module, preprocessing: Preprocessing | None = None) -> nn.Module:
         """A model inside this experiment's wrapper, if it has one."""

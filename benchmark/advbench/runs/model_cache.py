@@ -17,7 +17,8 @@ from advbench.base.progress import say
 from advbench.base.storage import cache_folder, locked, slug, write_tensors
 from advbench.models.fingerprint import code_digest
 from advbench.plugins.versions import edits_of
-from advbench.training.checkpoint import UNFINISHED, is_trained, save_trained
+from advbench.results.run_folder import RunFolder
+from advbench.training.checkpoint import UNFINISHED, copy_trained, is_trained, save_trained
 from advbench.training.observer import Epoch, Observer
 from advbench.training.ranks import failing_together, from_first_rank, is_first_rank, world
 from advbench.training.trainer import TRAINER_VERSION, Training, kept_epoch, train
@@ -47,6 +48,16 @@ class CachedTraining:
     @property
     def folder(self) -> Path:
         return cache_folder() / f"{slug(self.training.defense.name)}-{self.key}"
+
+    def recover(self, out: Path) -> None:
+        """A run keeps a copy of its model, so a deleted cache need not mean training again."""
+        if not is_trained(self.folder):
+            for run in RunFolder.all_in(out):
+                # A run that was merged in is a stranger's, whose word is no ground to skip a training.
+                is_own = run.record.get("training_key") == self.key and not (run.path / "merged.json").exists()
+                if is_own and is_trained(run.model_path):
+                    copy_trained(run.model_path, self.folder)
+                    return
 
     def check(self) -> None:
         """Raise now what training would refuse later."""

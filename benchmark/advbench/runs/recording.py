@@ -33,7 +33,9 @@ class Recording:
     def __init__(self, experiment: Experiment, threat: Threat, smaller: "Recording | None" = None) -> None:
         self.experiment, self.threat, self.smaller, self.model = experiment, threat, smaller, experiment.model
         self.identity = describe_run(experiment, threat)
-        self.key = digest(self.identity, self.model.key, experiment.test_set.digest, JUDGE_VERSION, *edits_of(threat))
+        self.key = digest(
+            self.identity, experiment.model_key, experiment.test_set.digest, JUDGE_VERSION, *edits_of(threat)
+        )
         out = Path(experiment.request.out).expanduser()
         self.folder = RunFolder(out / "runs" / f"{slug(self.model.name)}-{self.key[:12]}")
         self.result_name: Callable[[Search], str] = cache(self._result_name)
@@ -91,7 +93,8 @@ class Recording:
             "train_seconds": model.training.get("seconds"),
             "flags": model.training.get("flags", []),
             "training_key": model.training.get("key"),
-            "model_key": model.key,
+            "model_key": experiment.model_key,
+            "code_key": model.key,
             "threat_key": next(iter(edits_of(self.threat)), None),
             "weights": tensor_digest(model.module.state_dict()),
             "images": experiment.test_set.digest,
