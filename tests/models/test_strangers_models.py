@@ -268,7 +268,7 @@ def test_a_counter_is_no_state_and_a_private_generator_is_randomness():
 
     assert assert_exact(Counting(model, None), problem).flags == []
     chance = np.random.default_rng(0)
-    noisy = Around(model, lambda model, x: model(x) + torch.tensor(chance.normal(size=(len(x), 5))).float())
+    noisy = Around(model, lambda model, x: model(x) + x.new_tensor(chance.normal(size=(len(x), 5))))
     assert "randomized" in advbench.evaluate(noisy, images, labels, EPS, attacks=["pgd_eot"]).flags
 
 

@@ -34,7 +34,7 @@ def test_a_change_of_behaviour_outside_the_code_makes_a_new_run(monkeypatch, noi
     assert bad["clean"] < 50 < good["clean"] and bad["run"] != good["run"]
     assert [row["run"] for row in boards()["blobs_linf_0.06.csv"]] == [bad["run"]]
     assert run(-1) == bad
-    assert cli("verify", bad["run"], "--trust").exit_code == 0
+    assert cli("verify", bad["run"], "--trust", "--device", "cpu").exit_code == 0
     assert run(-1, "--seed", 1)["model_key"] == bad["model_key"]
     assert run(1)["run"] == good["run"]
 

@@ -57,7 +57,7 @@ def test_it_trains_reaches_a_board_verifies_and_is_watched_for_edits(plugin):
     (row,) = run_rows(*words)
     assert 0 < row["worst"] < row["clean"]
     assert advbench.read_board("leaderboards/blobs_top-half_0.1.csv")[0]["run"] == row["run"]
-    assert cli("verify", "--trust").exit_code == 0
+    assert cli("verify", "--trust", "--device", "cpu").exit_code == 0
     assert "already trained" in cli("run", *words).stderr
 
     edit(plugin, "// 2", "// 6")

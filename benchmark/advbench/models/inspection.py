@@ -72,7 +72,12 @@ class Inspection:
         yield {"needs_grad": True}
         yield from ({"output": place} for place in (1, 2, 3))
         weights = (weight for weight in self.guard.values if weight.is_floating_point())
-        kinds = dict.fromkeys([*((each.dtype, each.device) for each in weights), (torch.float32, self.images.device)])
+        kinds = dict.fromkeys(
+            [
+                *((each.dtype, each.device) for each in weights),
+                *((torch.float32, device) for device in (self.images.device, torch.device("cpu"))),
+            ]
+        )
         yield from ({"dtype": dtype, "device": device} for dtype, device in kinds)
         # A model that takes one batch size often names it in its complaint.
         named = [int(number) for number in re.findall(r"\b\d{1,4}\b", str(error.__cause__))[:8]]

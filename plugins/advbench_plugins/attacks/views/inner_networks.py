@@ -17,10 +17,12 @@ class Member(nn.Module):
 
     def __init__(self, network: nn.Module, like: Tensor, scale: Tensor | float = 1, shift: Tensor | float = 0) -> None:
         super().__init__()
-        self.network, self.size, self.dtype, self.scale, self.shift = network, like.shape[2:], like.dtype, scale, shift
+        self.network, self.size, self.scale, self.shift = network, like.shape[2:], scale, shift
+        self.device, self.dtype = like.device, like.dtype
 
     def forward(self, images: Tensor) -> Tensor:
-        return _first(self.network((_resized(images, self.size) * self.scale + self.shift).to(self.dtype))).float()
+        given = (_resized(images, self.size) * self.scale + self.shift).to(self.device, self.dtype)
+        return _first(self.network(given)).to(images.device, torch.float32)
 
 
 class Mean(nn.Module):
@@ -72,7 +74,7 @@ def innermost_networks(model: nn.Module, images: Tensor, widths: Collection[int]
 
 def ways_to_call(network: nn.Module, seen: Sequence[Tensor], images: Tensor) -> Iterator[Member]:
     """On the images as they are, then through each channel's best linear fit to what the network was given."""
-    alike = [each.float() for each in seen if each.shape[2:] == seen[0].shape[2:]]
+    alike = [each.to(images) for each in seen if each.shape[2:] == seen[0].shape[2:]]
     source, across = _resized(images, seen[0].shape[2:]), (0, 2, 3)
     (spread, mean), (their_spread, their_mean) = (
         torch.std_mean(each, across, keepdim=True) for each in (source, torch.cat(alike))

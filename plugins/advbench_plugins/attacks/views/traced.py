@@ -52,7 +52,9 @@ class Readout:
     places: tuple[int, ...] | None = None
 
     def __call__(self, trace: Trace) -> Tensor:
-        return torch.cat([self._read(replay) for replay in trace.replays(self.width)])[: trace.count]
+        return torch.cat([self._read(replay) for replay in trace.replays(self.width)])[: trace.count].to(
+            trace.parts[0].device
+        )
 
     def _read(self, replay: Replay) -> Tensor:
         if self.layout is None:
