@@ -3,8 +3,11 @@ import torch
 from torch import nn
 
 import advbench
+from advbench.evaluation.evaluator import Evaluator
+from advbench_plugins.attacks.best_so_far import BestSoFar
+from advbench_plugins.attacks.fast.search import Search
 from masks import MASKS, Around, accuracy
-from support import QUICK, linear_problem, needs_shared, public_images, public_model, run_rows, truly_robust
+from support import QUICK, linear_problem, needs_shared, public_images, public_model, run_rows, threat_of, truly_robust
 
 EPS = 0.01
 LEAN = {"fast.budget": 0.1}
@@ -155,3 +158,25 @@ def test_a_model_that_bends_within_the_ball_is_flagged_and_a_straight_one_is_not
     model[3].bias.data[0] += 6
     near, far = (advbench.evaluate(model, images, labels, eps, options=LEAN).flags for eps in (0.002, 0.2))
     assert (near, "rugged" in far) == ([], True)
+
+
+def test_the_leader_is_the_view_that_gains_most_on_the_survivors_and_the_pool_forgets_nothing():
+    model, images, labels = linear_problem(count=200)
+    blurred = Around(model, lambda model, x: model(x * (torch.arange(8) < 7)))
+    evaluator = Evaluator(model, advbench.ArrayImages(images, labels, 5), 0, images.device, given_views={"a": blurred})
+    best = BestSoFar(
+        evaluator.target, images, labels, threat_of("linf", EPS), advbench.Randomness.for_images(images, 0)
+    )
+    with evaluator.running():
+        (search := Search(best, evaluator.target, 1)).run()
+        assert best.broken.sum() > 100 and search.pooled().view is evaluator.target
+        search.pooled().left[best.robust] = -1
+        assert (search.pooled().distance[best.robust] == 0).all()
+
+
+def test_a_mask_that_only_the_stuck_images_show_escalates_in_one_chunk_too():
+    model, images, _ = linear_problem(count=200)
+    images[::50, 0, 0, 0] = 1
+    masked = Around(model, lambda model, x: model(torch.where(x[:, :1, :1, :1] > 0.9, x.detach(), x)))
+    flags = advbench.evaluate(masked, images, model(images).argmax(1), 2 * EPS, options=LEAN).flags
+    assert {"masked-gradients", "escalated"} <= set(flags)

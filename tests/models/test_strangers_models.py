@@ -279,3 +279,14 @@ def test_a_function_around_a_module_in_train_mode_changes_nothing():
         advbench.evaluate(lambda x: network(x), images, labels, EPS)
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
     assert network.training
+
+
+def test_a_lack_of_memory_for_the_graph_is_no_zero_gradient():
+    def cramped(model, images):
+        if images.requires_grad:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return model(images)
+
+    model, images, labels = linear_problem()
+    with pytest.raises(advbench.ModelError, match="out of memory"):
+        advbench.evaluate(Around(model, cramped), images, labels, EPS, attacks=["aa_eot"])

@@ -21,6 +21,8 @@ from advbench.models.outputs import kind_of
 
 USUAL_BATCHES = (4, 2, 1, 16, 32, 64, 128, 256, 10, 20, 25, 50, 100, 200, 250, 500, 512, 1000, 1024)
 MOST_PIXELS_TRIED = 2**23
+KERNEL_ERROR = 0.02
+"""The share of the logits' range by which another batch size's kernels may differ, under a model's own autocast."""
 WEAK_DEPENDENCE = 0.05
 """The share of the logits' range by which the rest of the batch may move them before the model is refused."""
 
@@ -72,21 +74,16 @@ class Inspection:
         yield {"needs_grad": True}
         yield from ({"output": place} for place in (1, 2, 3))
         weights = (weight for weight in self.guard.values if weight.is_floating_point())
-        kinds = dict.fromkeys(
-            [
-                *((each.dtype, each.device) for each in weights),
-                *((torch.float32, device) for device in (self.images.device, torch.device("cpu"))),
-            ]
-        )
-        yield from ({"dtype": dtype, "device": device} for dtype, device in kinds)
+        kinds = [(each.dtype, each.device) for each in weights]
+        kinds += [(torch.float32, self.images.device), (torch.float32, torch.device("cpu"))]
+        yield from ({"dtype": dtype, "device": device} for dtype, device in dict.fromkeys(kinds))
         # A model that takes one batch size often names it in its complaint.
         named = [int(number) for number in re.findall(r"\b\d{1,4}\b", str(error.__cause__))[:8]]
         affordable = [size for size in USUAL_BATCHES if size * self.images[0].numel() <= MOST_PIXELS_TRIED]
         for size in dict.fromkeys([*affordable[:3], *named, *affordable[3:]]):
             if 0 < size <= USUAL_BATCHES[-1]:
-                yield from (
-                    {"least": size, "most": size, "needs_grad": grad} for grad in (False, True)[: 1 + (size == 1)]
-                )
+                yield {"least": size, "most": size}
+        yield {"most": 1, "needs_grad": True}
 
     @torch.no_grad()
     def _find_the_kind_of_output(self, labels: int) -> None:
@@ -173,9 +170,9 @@ class Inspection:
             chance += 4 * float(self._gaps(self.logits, self._logits(self.images, seed=1)).mean())
             chance += self._are_labels(self.logits)
         elif self.habits.least == 1:
-            # Other kernels round otherwise, and a step in the model can magnify that on an image or two.
+            # A step in the model can magnify the rounding on an image or two, so all three must move.
             alone = self._logits(self.images[:3], most=1)
-            gap = max(gap, float(self._gaps(self.logits[:3], alone).min()) - 10 * self._rounding)
+            gap = max(gap, float(self._gaps(self.logits[:3], alone).min()) - KERNEL_ERROR)
         if gap <= chance:
             return
         if gap > WEAK_DEPENDENCE or self.habits.least > 1 or self.guard.changed():
@@ -211,7 +208,7 @@ class Inspection:
                 self.habits = replace(self.habits, backward="enclosed")
                 return
             # It calls .numpy() on its input, or an operation has no derivative. Any other failure stays one.
-            if re.search(r"(?i)forward pass failed|not ?implement|must implement|Could not run", str(error)):
+            if re.search(r"(?is)forward pass failed.*grad|not ?implement|must implement|could not run", str(error)):
                 self.habits = replace(self.habits, backward="none")
 
     def survives_freezing(self) -> bool:

@@ -30,9 +30,8 @@ class Fast(Attack):
         self, target: Target, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness
     ) -> Tensor:
         # Noise in comparing two points costs a random model's figure as much as a short search does.
-        best = BestSoFar(
-            target, images, labels, threat, randomness, COMPARISON_DRAWS * (8 if target.shares_draws else 1)
-        )
+        draws = COMPARISON_DRAWS * (8 if target.shares_draws else 1)
+        best = BestSoFar(target, images, labels, threat, randomness, draws)
         search = Search(best, target, self.budget)
         search.run()
         if search.is_suspect and len(best.robust) and Rays.can_serve(threat):

@@ -125,10 +125,8 @@ class Search:
             if len(self.best.robust) and name not in (table.name for table in self.view_tables):
                 with suppress(ModelError):
                     self._search(name, view, self.effort)
-        if (
-            int((self.best.values > 0).sum()) - before > max(1, 0.01 * len(self.best.images))
-            and ESCALATED not in self.target.flags
-        ):
+        gained = int((self.best.values > 0).sum()) - before
+        if gained > max(1, 0.01 * len(self.best.images)) and ESCALATED not in self.target.flags:
             self.target.flags.update((MASKED, ESCALATED))
             self.found = None
 
@@ -151,12 +149,8 @@ class Search:
         pooled, leader = self._pooled, self._leader()
         pooled.left = torch.stack([table.left for table in (pooled, *self.tables)]).amin(0)
         if pooled.view is not leader.view or not pooled.tried.any():
-            pooled.view, pooled.predicted, pooled.linear_error = (
-                leader.view,
-                leader.predicted,
-                leader.linear_error.clone(),
-            )
-            pooled.tried = leader.tried.clone()
+            pooled.view, pooled.predicted = leader.view, leader.predicted
+            pooled.tried, pooled.linear_error = leader.tried.clone(), leader.linear_error.clone()
         return pooled
 
     def _audit(self) -> None:
