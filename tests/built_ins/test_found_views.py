@@ -223,3 +223,10 @@ def test_a_dynamically_quantised_network():
     report = advbench.evaluate(int8, images, labels, EPS, options={"fast.budget": 0.1})
     assert report.robust_accuracy <= truly_robust(model, images, labels, EPS).double().mean() + 0.07
     assert "batch-dependent" in report.flags and "unreliable" not in report.flags
+
+
+def test_one_models_operations_do_not_colour_the_next_ones(monkeypatch):
+    monkeypatch.setattr("advbench_plugins.attacks.views.slopes._shapes", {})
+    model, images, _ = linear_problem(count=16)
+    Discovery(Around(model, lambda model, x: model(x + x * 0 + x * torch.zeros(1))), images)
+    assert Discovery(Around(model, lambda model, x: model(x * 2 * torch.ones(1))), images).is_plain

@@ -58,7 +58,7 @@ class Discovery:
         self.widths = [classes := logits.shape[1]]
         (replay, *_), readouts = (trace := Trace(self.model, point)).replays(classes), {"output": Readout(classes)}
         # A model that gives only labels, or one logit, has heads of another width.
-        for width in list(dict.fromkeys([classes, *reversed(replay.widths)]))[:MOST_WIDTHS]:
+        for width in list(dict.fromkeys([classes, *reversed(replay.heads.widths)]))[:MOST_WIDTHS]:
             if found := self._heads(trace, width):
                 readouts, replay = found | readouts, trace.replays(width)[0]
                 self.widths.append(width)

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from advbench_plugins.attacks.views.heads import Heads
 from advbench_plugins.attacks.views.quantised import float_twin
 from advbench_plugins.attacks.views.slopes import Shape, fitted_slope, secant, shape_of, with_gradient_of
 from advbench_plugins.attacks.views.tape import Operation, Slot, Tape, substituted, tensors_in
@@ -17,7 +19,7 @@ _TAKES_A_SHAPE = re.compile(r"_like\b|::new_")
 
 
 class Replay:
-    """`heads` are the outputs of the layers that give `width` values for each image, and `widths` those of all such.
+    """`heads` are the outputs of the layers that give `width` values for each image.
 
     `cuts` counts the places where the images' effect went on with no gradient. With `soften`, every curved elementwise
     operation gets a wide slope too.
@@ -30,9 +32,7 @@ class Replay:
         self.twins: dict[Slot, Tensor] = {}
         self.dependent = {tape.input, *tape.foreign}
         self.latest: dict[tuple[int, ...], Tensor] = {tuple(images.shape): images}
-        self.heads: list[Tensor] = []
-        self.widths: list[int] = []
-        self.cuts, self._open_head = 0, Slot()
+        self.heads, self.cuts = Heads(width), 0
         overwrites = any(operation.function._schema.is_mutable for operation in tape.operations)
         keeping = saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda saved: saved)
         with keeping if overwrites else nullcontext():
@@ -72,7 +72,7 @@ class Replay:
             self.dependent.update(operation.outputs)
         if (carrier := self._carrier(operation.outputs[0])) is not None:
             self.latest[tuple(carrier.shape)] = carrier
-            self._note_head(operation, carrier, carriers)
+            self.heads.note(operation, carrier, carriers, partial(self._only_rescales, operation))
 
     def _outputs(self, operation: Operation, replacements: Mapping[Slot, Tensor]) -> list[Tensor]:
         if operation.drawn and not any(self.values[slot].requires_grad for slot in operation.inputs):
@@ -101,9 +101,8 @@ class Replay:
         self.cuts += not self.soften
         if output.is_floating_point():
             return with_gradient_of(output, other).to(output.dtype)
-        self.twins[operation.outputs[0]] = with_gradient_of(
-            output.dequantize() if output.is_quantized else output, other
-        )
+        value = output.dequantize() if output.is_quantized else output
+        self.twins[operation.outputs[0]] = with_gradient_of(value, other)
         return output
 
     def _applier(self, operation: Operation, slot: Slot) -> Callable[[Tensor], Tensor]:
@@ -117,11 +116,12 @@ class Replay:
         return apply
 
     def _shape(self, operation: Operation, slot: Slot) -> Shape:
-        words = [
-            each for each in (*operation.arguments, *operation.keywords.values()) if isinstance(each, str | torch.dtype)
-        ]
-        key = operation.inputs.index(slot), operation.inputs.count(slot), *words
-        return shape_of(operation.function, key, self._applier(operation, slot), self.values[slot])
+        given = *operation.arguments, *operation.keywords.values()
+        words = [each for each in given if isinstance(each, str | torch.dtype)]
+        trivial = [each if each in (0, 1) else None for each in given if isinstance(each, int | float)]
+        key = operation.inputs.index(slot), operation.inputs.count(slot), *words, *trivial
+        is_alone = len(set(operation.inputs)) == 1
+        return shape_of(operation.function, key, self._applier(operation, slot), self.values[slot], is_alone)
 
     def _by_secant(self, operation: Operation, output: Tensor, carriers: Mapping[Slot, Tensor]) -> Tensor | None:
         (slot, source), *others = carriers.items()
@@ -132,7 +132,7 @@ class Replay:
         if not is_elementwise and (output.shape != source.shape or len(operation.outputs) > 1):
             return None
         if self.values[slot].is_floating_point():
-            shape = self._shape(operation, slot)
+            shape = self._shape(operation, slot) if output.is_floating_point() else "flat"
             if shape != "flat" and not (self.soften and is_elementwise and shape == "curved"):
                 return None
         elif self.values[slot].dtype != torch.bool or not is_elementwise:
@@ -169,34 +169,6 @@ class Replay:
             if source is not None and (slope := fitted_slope(value, source)) is not None:
                 self.values[slot] = with_gradient_of(value, source * slope).to(value.dtype)
                 return
-
-    def _is_scores(self, values: Tensor) -> bool:
-        return values.ndim in (2, 3) or (values.ndim == 4 and values.shape[2:] == (1, 1))
-
-    def _note_head(self, operation: Operation, output: Tensor, carriers: Mapping[Slot, Tensor]) -> None:
-        def width_of(values: Tensor) -> int:
-            return values.shape[1 if values.ndim == 4 else -1] if self._is_scores(values) else 0
-
-        was_open, self._open_head = self._open_head, Slot()
-        if width_of(output):
-            self.widths.append(width_of(output))
-        if width_of(output) != self.width:
-            return
-        if all(width_of(each) != self.width for each in carriers.values()):
-            if (
-                not operation.function.is_view
-                or len(carriers) != 1
-                or not self._is_scores(*carriers.values())
-                or output.ndim == 3
-            ):
-                self.heads.append(output.reshape(-1, self.width).clone())
-                self._open_head = operation.outputs[0]
-        elif (
-            list(carriers) == [was_open]
-            and self._only_rescales(operation, was_open)
-            and output.numel() == self.heads[-1].numel()
-        ):
-            self.heads[-1], self._open_head = output.reshape(-1, self.width).clone(), operation.outputs[0]
 
     def _only_rescales(self, operation: Operation, head: Slot) -> bool:
         """A bias, a temperature or a last normalisation belongs to the head."""

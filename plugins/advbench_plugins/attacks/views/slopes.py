@@ -20,7 +20,9 @@ def with_gradient_of(value: Tensor, other: Tensor) -> Tensor:
     return value.detach().to(other.dtype) + (other - other.detach())
 
 
-def shape_of(function: OpOverload, key: Hashable, apply: Callable[[Tensor], Tensor], like: Tensor) -> Shape:
+def shape_of(
+    function: OpOverload, key: Hashable, apply: Callable[[Tensor], Tensor], like: Tensor, is_alone: bool
+) -> Shape:
     """How the output follows one input. `apply` runs the function on that input, and `key` tells its uses apart."""
     if (function, key) not in _shapes:
         generator, slopes = torch.Generator().manual_seed(0), []
@@ -33,6 +35,9 @@ def shape_of(function: OpOverload, key: Hashable, apply: Callable[[Tensor], Tens
             except RuntimeError:
                 slopes.append(torch.zeros_like(probe))
         flat, linear = not any(each.any() for each in slopes), torch.equal(*slopes)
+        if flat and not is_alone:
+            # Another input may have been zero, which says nothing of the function's next use.
+            return "flat"
         _shapes[function, key] = "flat" if flat else "linear" if linear else "curved"
     return _shapes[function, key]
 
