@@ -92,7 +92,7 @@ def run_plain(training: Training, watch: Stopwatch) -> float:
     pinned = device.type == "cuda"
     loader = DataLoader(Pictures(training.images), recipe.batch_size, shuffle=True, num_workers=2, pin_memory=pinned)
 
-    def update(compute_loss: Callable[[], Tensor]) -> None:
+    def update(compute_loss: Callable[[], Tensor], _optimizer: int | None = None) -> None:
         loss = compute_loss()
         optimizer.zero_grad()
         loss.backward()

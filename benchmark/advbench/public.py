@@ -16,10 +16,11 @@ from advbench.data.image_set import ArrayImages, ImageSet
 from advbench.data.npz import npz_splits, read_npz
 from advbench.data.preprocessing import Preprocessing
 from advbench.evaluation.ascent_on_target import ascend_on
-from advbench.evaluation.attack import Attack, Suite
+from advbench.evaluation.attack import Attack, Suite, as_attack
 from advbench.evaluation.target import Oracle, Target
 from advbench.evidence.dispute import Ruling, judge
 from advbench.evidence.merging import Merged, merge
+from advbench.evidence.stored import adversarial_images
 from advbench.evidence.verification import Verification, verify
 from advbench.leaderboard.board_file import read_board
 from advbench.leaderboard.comparison import Comparison, compare
@@ -35,13 +36,15 @@ from advbench.plugins.registry import Registry
 from advbench.plugins.user_files import import_file
 from advbench.publishing.publication import Published, publish
 from advbench.results.statistics import interval
+from advbench.runs.config import read_config
 from advbench.runs.evaluate import Report, evaluate
 from advbench.runs.execute import run, train
 from advbench.runs.request import Request
 from advbench.threats.ascent import Ascent, BestIterate, LossAndGradient, Rule, ascend, steps_of
 from advbench.threats.goal import Goal, cross_entropy, margin, predict
 from advbench.threats.threat import Ball, Threat, per_image
-from advbench.training.defense import Batch, Defense, Update, perturb
+from advbench.training.batch import Batch
+from advbench.training.defense import Defense, Update, perturb
 from advbench.training.network import Architecture, Network
 from advbench.training.observer import Epoch, Observer
 from advbench.training.ranks import mean_across_ranks, whole_batch

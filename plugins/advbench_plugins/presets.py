@@ -59,6 +59,16 @@ def advbench_recipes() -> list[Recipe]:
         Recipe("demo", epochs=10, batch_size=64, lr=0.05, description="10 epochs, cyclic rate up to 0.05"),
         Recipe("small", epochs=10, batch_size=128, lr=0.1, description="10 epochs, cyclic rate up to 0.1"),
         QUICK,
+        Recipe(
+            "finetune",
+            epochs=5,
+            batch_size=64,
+            optimizer="adamw",
+            lr=3e-4,
+            weight_decay=0.05,
+            schedule=((0, 0), (0.1, 1), (1, 0)),
+            description="For --init: 5 epochs of AdamW, with a rate up to 3e-4",
+        ),
         # Without BatchNorm or the like, the higher rate kills the ReLUs.
         replace(QUICK, name="quick/unnormalised", lr=0.05, batch_size=64, description="The same, at a lower rate"),
     ]

@@ -1,6 +1,7 @@
 import sys
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ import torch
 from PIL import Image
 
 from advbench import InputError, Registry
-from advbench.runs.model_under_test import open_model
+from advbench.runs.model_under_test import ModelSpec, open_model
 from support import SHARED, needs_shared, run_rows, threat_of
 
-needs_robustbench = pytest.mark.skipif(not find_spec("robustbench"), reason="the robustbench extra is not installed")
+needs_robustbench = pytest.mark.skipif(
+    not any(distributions(name="robustbench")), reason="the robustbench extra is not installed"
+)
 SOURCE = """\
 import advbench
 from torch import nn
@@ -33,7 +36,7 @@ def leaves():
 
 
 def opened(spec, weights="", dataset="cifar10", norm="linf", plugins=()):
-    return open_model(spec, weights, dataset, threat_of(norm, 0.03), Registry(plugins))
+    return open_model(ModelSpec(spec, str(weights)), dataset, threat_of(norm, 0.03), Registry(plugins))
 
 
 @pytest.fixture
@@ -127,8 +130,9 @@ def test_a_published_timm_model_gets_timms_own_logits_on_real_images():
     assert (truth.argmax(1) == images.labels).sum() >= 5
 
 
-@pytest.mark.skipif(bool(find_spec("robustbench")), reason="the robustbench extra is installed")
-def test_robustbench_says_how_to_install_it():
+@pytest.mark.parametrize("found", [None, ModuleType("the older copy that torchattacks installs")])
+def test_robustbench_says_how_to_install_it(found, monkeypatch):
+    monkeypatch.setitem(sys.modules, "robustbench.utils", found)
     with pytest.raises(InputError, match=r"\.\[robustbench\]"):
         opened("robustbench:Wong2020Fast")
 

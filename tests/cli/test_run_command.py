@@ -8,12 +8,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import advbench
 from advbench.data.npz import write_npz
 from advbench.results.run_folder import RunFolder
-from advbench.results.stored_result import StoredResult
 from advbench.runs.planning import plan
 from support import cli, linear_problem, run_rows, truly_robust
 from tiny_runs import NUDGED, PLUGIN, TINY, boards, tiny_rows, tiny_run, verdicts, write
@@ -270,11 +268,8 @@ def test_batch_sizes_agree_and_saved_images_rescore_to_the_row(linear):
     for size in (1, 7, 256):
         arguments = ("--model", "linear.py:plain", "--norm", "l2", "--eps", 0.1, "--batch-size", size, "--out", size)
         (row,) = run_rows(*linear[0], *arguments)
-        run = RunFolder(Path(str(size), "runs", row["run"]))
-        saved = (
-            StoredResult(run, next(name for name in run.results() if name != "clean")).read(range(1)).verdicts.images
-        )
-        right = model(saved).argmax(1) == torch.tensor(run.record["labels"])
+        saved = advbench.adversarial_images(row["run"], linear_problem()[1], str(size))
+        right = model(saved).argmax(1) == linear_problem()[2]
         assert row["worst"] == 100 * right.double().mean() and row["worst"] == linear[1](0.1, "l2")
 
 

@@ -105,7 +105,7 @@ def edit_images(run, change, forge_checksum=False):
     (path, *_), result = run.chunk_paths(result_of(run)), run.result_path(result_of(run))
     tensors, record = read_tensors(path)
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
-    change(tensors["images"])
+    change(tensors["steps"])
     write_tensors(path, tensors, record)
     if forge_checksum:
         edit_record(result, lambda record: record["checksums"].update({path.name: checksum(path)}))
@@ -167,15 +167,15 @@ def test_verify_catches_a_score_edited_in_the_record_and_the_board(run, tmp_path
 
 
 def test_verify_catches_the_smallest_edit_to_an_image(run):
-    edit_images(run, lambda images: images[0, 0, 14, 14].mul_(1 - 1e-7))
+    edit_images(run, lambda steps: steps.mul_(1 - 1e-7))
     assert "was changed after" in mismatch()
 
 
 def test_verify_catches_an_edited_image_whose_checksum_was_forged(run):
-    place, originals = broken_image(run), read_tensors(run.chunk_path("clean", 0))[0]["images"]
-    edit_images(run, lambda images: images[place].copy_(originals[place]), forge_checksum=True)
+    place = broken_image(run)
+    edit_images(run, lambda steps: steps[place].fill_(1e-9), forge_checksum=True)
     assert f"starting with image {place}." in mismatch()
-    edit_images(run, lambda images: images[place].fill_(0.5), forge_checksum=True)
+    edit_images(run, lambda steps: steps[place].fill_(0.5), forge_checksum=True)
     assert "outside the linf 0.1 ball" in mismatch()
 
 
@@ -313,7 +313,7 @@ def test_better_images_lower_the_overall_row_to_the_exact_answer():
     result = cli("judge", run.name, "all.pt", "--trust", "--by", "A. <Critic>")
     assert f"to {truth:.2f}%" in result.stdout
     assert overall_row()["worst"] == overall_row()["dispute"] == pytest.approx(truth)
-    assert read_board(f"leaderboards/points_linf_{EPS}_custom.csv")[0]["worst"] == 100
+    assert read_board(f"leaderboards/points_linf_{EPS}_custom.csv")[0]["worst"] == pytest.approx(truth)
     assert verify(**LINEAR)[0].ok
     site = publish().folder
     assert "disputed" in (site / "index.html").read_text("utf-8")

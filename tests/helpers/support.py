@@ -62,3 +62,12 @@ def public_images(dataset, count):
 def threat_of(norm, eps):
     """Unlike a user's radius, this one is not checked."""
     return {"linf": Linf, "l2": L2}[norm](eps)
+
+
+def require_download(repository):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(repository, "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"{repository} cannot be downloaded: {type(error).__name__}")

@@ -12,6 +12,7 @@ from advbench.leaderboard.board_file import read_board
 from advbench.leaderboard.boards import update_all_boards
 from advbench.leaderboard.comparison import compare
 from advbench.leaderboard.withdrawal import withdraw
+from advbench.publishing.publication import publish
 from advbench.results.run_folder import RunFolder
 from made_up_runs import add_attack, first_right, make_run
 from support import cli
@@ -55,7 +56,7 @@ def test_a_break_under_another_seed_or_name_counts_for_the_same_model(tmp_path):
         "other-images": 0,
     }
     withdraw("renamed", tmp_path)
-    assert board(tmp_path)["a-0"]["worst"] == 60
+    assert board(tmp_path)["a-0"]["worst"] == 30, "a break stays a fact"
 
 
 def test_versions_of_an_attack_are_never_mixed_unmarked(tmp_path):
@@ -92,7 +93,7 @@ def test_only_changed_records_are_read_again_and_no_edit_is_missed(tmp_path, mon
 def test_a_board_of_a_newer_format_is_refused_and_left_alone(tmp_path):
     add_attack(make_run(tmp_path, "a"), first_right(60))
     path = update_all_boards(tmp_path)[0]
-    path.write_text(newer := path.read_text().replace(",1\n", ",99\n").replace("worst_low", "lower"))
+    path.write_text(newer := path.read_text().replace(",2\n", ",99\n").replace("worst_low", "lower"))
     with pytest.raises(InputError, match="format version 99"):
         update_all_boards(tmp_path)
     assert path.read_text() == newer
@@ -187,8 +188,18 @@ def test_a_board_that_cannot_be_read_names_the_cause(saved, change, cause):
 
 def test_notes_added_to_a_board_are_not_overwritten(saved, tmp_path):
     resave(saved, lambda lines: [[*line, "Notes"] for line in lines[:1]] + [[*line, "mine"] for line in lines[1:]])
-    assert "lose its column Notes" in cli("merge").stderr
-    assert "mine" in saved.read_text("utf-8")
+    assert cli("merge").exit_code == 0 and "mine" in saved.read_text("utf-8")
+
+
+def test_a_numeric_column_of_the_users_is_kept_and_is_no_attack(saved, tmp_path):
+    resave(
+        saved, lambda lines: [[*line, "my_gpu_hours"] for line in lines[:1]] + [[*line, "12.5"] for line in lines[1:]]
+    )
+    assert "my_gpu_hours" not in (publish(formats="markdown").folder / "leaderboard.md").read_text("utf-8")
+    add_attack(make_run(tmp_path, "later"), first_right(10))
+    update_all_boards(tmp_path)
+    kept = {row["defense"]: row["my_gpu_hours"] for row in csv.DictReader(saved.read_text("utf-8-sig").splitlines())}
+    assert kept.pop("later") == "" and set(kept.values()) == {"12.5"}
 
 
 def test_a_withdrawn_row_leaves_every_board_and_can_come_back(tmp_path):
@@ -212,7 +223,7 @@ def test_compare_counts_the_images_that_only_one_row_keeps(tmp_path):
     add_attack(make_run(tmp_path, "a"), [1] * 50 + [1] * 9 + [0] * 1 + [0] * 40)
     add_attack(make_run(tmp_path, "b"), [1] * 50 + [0] * 9 + [1] * 1 + [0] * 40)
     found = json.loads(cli("compare", "a", "runs/b-0", "--json").stdout)
-    assert [found[key] for key in ("difference", "a_better", "b_better", "tie", "notes")] == [8, 9, 1, False, []]
+    assert [found[key] for key in ("difference", "a_better", "b_better", "tie", "about")] == [8, 9, 1, False, "models"]
     assert found["p_value"] == pytest.approx(2 * (1 + 10) / 2**10)
     assert 0 < found["low"] < 8 < found["high"]
     assert "A is better." in cli("compare", "a", "b").stdout

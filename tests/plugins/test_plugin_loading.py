@@ -205,7 +205,7 @@ def test_a_view_meets_the_models_own_classes_and_editing_it_attacks_again():
     (useful,) = run_rows(*arguments)
     edit("critic.py", "nn.Identity()", "steps")
     (useless,) = run_rows(*arguments)
-    assert useful["worst"] < useless["worst"]
+    assert useless["worst"] == useful["nudge@smooth"] < useless["nudge@smooth"]
 
 
 def test_two_folders_may_each_have_a_helper_of_one_name():

@@ -28,9 +28,11 @@ from advbench.runs.planning import plan
 from advbench.runs.request import Request
 from advbench.training.checkpoint import UNFINISHED
 from support import cli
+from tiny_plugin import blobs
 from tiny_runs import NUDGED, PLUGIN, tiny_run
 
-SAMPLES = Path(__file__).parents[1] / "formats" / f"version-{FORMAT_VERSION}"
+FORMATS = Path(__file__).parents[1] / "formats"
+SAMPLES = FORMATS / f"version-{FORMAT_VERSION}"
 SAMPLED = ("--defense", "noisy", "--n", 8)
 
 
@@ -53,9 +55,9 @@ def make_samples():
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
-@pytest.fixture
-def sample():
-    shutil.copytree(SAMPLES, ".", dirs_exist_ok=True)
+@pytest.fixture(params=range(1, FORMAT_VERSION + 1))
+def sample(request):
+    shutil.copytree(FORMATS / f"version-{request.param}", ".", dirs_exist_ok=True)
     return RunFolder.all_in(Path())[0]
 
 
@@ -65,13 +67,21 @@ def test_the_sample_records_give_the_sample_boards(sample):
     shutil.rmtree("leaderboards")
     update_all_boards(Path())
     (derived,) = advbench.read_board("leaderboards/blobs_linf_0.06_one.csv")
-    assert derived == pytest.approx(row, abs=0.01)
+    known = {name: value for name, value in row.items() if value not in (None, "") and name != "format_version"}
+    assert {name: derived[name] for name in known} == pytest.approx(known, abs=0.01)
+
+
+def test_the_sample_verifies_before_and_after_its_command_is_repeated(sample):
+    assert cli("verify", "--plugin", PLUGIN).exit_code == 0
+    result = tiny_run(*SAMPLED)
+    assert result.exit_code == 0 and "epoch" not in result.stderr
+    assert cli("verify", "--plugin", PLUGIN).exit_code == 0
 
 
 def test_the_sample_checkpoint_gives_the_sample_predictions_on_the_sample_images(sample):
     model = Experiment(Request(model=str(sample.path), plugin=(str(PLUGIN),))).model.module
     (name,) = sample.results().keys() - {"clean"}
-    images = StoredResult(sample, name).read(range(8)).verdicts.images
+    images = StoredResult(sample, name).images(range(8), blobs("test"))
     assert model(images).argmax(1).tolist() == sample.results()[name]["predictions"]
     assert StoredResult(sample, name).rounds(range(8)) == [frozenset()]
 
@@ -86,7 +96,10 @@ def test_the_sample_unfinished_checkpoint_is_resumed(sample):
     shutil.copyfile(UNFINISHED, folder / UNFINISHED)
     shutil.rmtree(sample.model_path)
     assert re.findall(r"epoch (\d)/3", tiny_run(*SAMPLED).stderr) == ["3"]
-    assert read_record(folder / "model.json")["history"][:2] == read_tensors(Path(UNFINISHED))[1]["history"]
+    for kept, epoch in zip(
+        read_tensors(Path(UNFINISHED))[1]["history"], read_record(folder / "model.json")["history"], strict=False
+    ):
+        assert kept.items() <= epoch.items()
 
 
 def make_newer(path):
@@ -94,7 +107,7 @@ def make_newer(path):
         tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
         save_file(tensors, path, {"advbench": json.dumps({"format_version": 99})})
     else:
-        path.write_text(re.sub(r'(?m)(?<="format_version": )\d+|(?<=,)1$', "99", path.read_text()))
+        path.write_text(re.sub(r'(?m)(?<="format_version": )\d+|(?<=,)[12]$', "99", path.read_text()))
 
 
 @pytest.mark.parametrize(
@@ -159,10 +172,10 @@ def test_outcomes_come_back_exactly(seed):
     outcome = Outcome(verdicts, frozenset(["randomized"] * (draws > 1)), 7**seed, seed / 3)
     run = RunFolder(Path("run"))
     stored, rows = StoredResult(run, "attack"), range(250, 250 + count)
-    stored.write(rows, outcome, [frozenset({"first"})])
+    stored.write(rows, outcome, earlier=[frozenset({"first"})])
     stored.finish({"attack": "attack"}, outcome)
 
-    chunk, result = stored.read(rows), run.results()["attack"]
+    chunk, result = stored.read(rows, verdicts.images * 0), run.results()["attack"]
     assert all(map(torch.equal, chunk.verdicts, verdicts))
     assert (chunk.flags, chunk.passes, chunk.seconds) == (outcome.flags, outcome.passes, outcome.seconds)
     assert stored.rounds(rows) == [{"first"}, outcome.flags]

@@ -83,7 +83,7 @@ def test_twenty_kills_end_in_the_board_of_a_quiet_run(quiet, tmp_path, monkeypat
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_training_resumes_from_its_last_epoch(sent):
     arguments = ("run", *NUDGED, "--defense", "noisy")
-    assert finish(start(*arguments, log="log", before=partial(stop_at, 4, 0, sent))) != 0
+    assert finish(start(*arguments, log="log", before=partial(stop_at, 5, 0, sent))) != 0
     assert ("The same command carries on" in Path("log").read_text()) == (sent != signal.SIGKILL)
     assert re.findall(r"epoch (\d)/3", cli(*arguments).stderr) == ["3"]
     assert not leftovers()

@@ -75,6 +75,7 @@ def can_be_alone():
 @pytest.mark.skipif(find_spec("ray") is None, reason="ray is not installed")
 @pytest.mark.skipif(not can_be_alone(), reason="this system gives no network namespace to keep Ray in")
 def test_ray_gives_the_verdicts_of_one_process_though_workers_are_killed(monkeypatch):
+    monkeypatch.delitem(sys.modules, "tiny_plugin", raising=False)
     plugins = ["--plugin", write("plugins/tiny_plugin.py", PLUGIN.read_text())]
     plugins += ["--plugin", write("plugins/hazards.py", HAZARDS)]
     words = ["run", *plugins, "--preset", "tiny", "--device", "cpu", "--attack", "mortal,borrowed", "--json"]

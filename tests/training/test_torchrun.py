@@ -49,7 +49,7 @@ def test_two_ranks_train_one_model(monkeypatch):
     assert result.returncode != 0
     assert "Error on rank 1: OSError: the disk is gone" in result.stderr
     assert result.stderr.count("steady_awp: epoch 3/3") == 1
-    assert not list(Path("together").glob("diverges-*/*"))
+    assert not list(Path("together").glob("diverges-*/*.safetensors"))
     monkeypatch.setenv("ADVBENCH_CACHE", "alone")
     assert cli("train", "--defense", defenses, *options, "--out", "elsewhere").exit_code == 0
 

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -125,7 +126,7 @@ class GoesWrong(Defense):
 def test_validation_keeps_the_most_robust_epoch_even_across_a_resume(tmp_path):
     training, snapshots = toy_training(GoesWrong(), validation=16, batch_size=8, schedule=((0, 1),), augment=False), []
     trained(training, tmp_path / "seen", keeping(snapshots))
-    weights, history, _ = assert_resumes_exactly(training, tmp_path)
+    weights, history, *_ = assert_resumes_exactly(training, tmp_path)
     assert history[0].many_steps > max(epoch.many_steps for epoch in history[1:])
     assert same_weights(weights, snapshots[0])
 
@@ -139,7 +140,7 @@ def test_validation_images_are_never_trained_on(steps):
 
 def test_too_large_a_validation_split_is_refused():
     with pytest.raises(InputError, match=r"recipe\.validation"):
-        CachedTraining(toy_training("fbf", validation=64), {}).check()
+        CachedTraining(toy_training("fbf", validation=64), {}, Path()).check()
 
 
 class Diverges(Defense):
@@ -157,14 +158,14 @@ def test_a_nan_loss_stops_training_and_keeps_the_last_good_epoch(tmp_path):
 
 @pytest.mark.parametrize("name", ["nuat", "phaseat", "awp"])
 def test_a_huge_rate_is_a_training_error_and_nothing_is_cached(name):
-    cached = CachedTraining(toy_training(name, lr=1e30), {"arch": "toy"})
+    cached = CachedTraining(toy_training(name, lr=1e30), {"arch": "toy"}, Path())
     with pytest.raises(TrainingError, match="lower rate"):
         cached.obtain(CPU, [])
-    assert not list(cached.folder.glob("*"))
+    assert not list(cached.folder.glob("*.safetensors"))
 
 
 def test_epoch_weights_come_from_one_training_or_from_a_repeat_of_it():
-    first, second = (CachedTraining(toy_training("phaseat"), {"arch": arch}) for arch in ("fresh", "cached"))
+    first, second = (CachedTraining(toy_training("phaseat"), {"arch": arch}, Path()) for arch in ("fresh", "cached"))
     seen = []
     observers = [Observer("test", keeping(seen))]
     paths = first.epoch_weights(CPU, observers)
@@ -191,8 +192,10 @@ def test_ranks_share_out_each_batch_and_extra_images_take_their_share(ranks, sha
     pixels = torch.zeros(60, 1, 8, 8, dtype=torch.uint8)
     images, extra = ArrayImages(pixels, torch.arange(60), 60), ArrayImages(pixels[:9], -1 - torch.arange(9), 60)
     batches = Batches(images, extra, Recipe("test", batch_size=12, extra_share=share), True, CPU)
-    whole = torch.stack([labels for _, labels in batches.epoch(0)])
-    parts = torch.stack([torch.stack([labels for _, labels in batches.epoch(0, rank, ranks)]) for rank in range(ranks)])
+    whole = torch.stack([labels for _, labels, _ in batches.epoch(0)])
+    parts = torch.stack(
+        [torch.stack([labels for _, labels, _ in batches.epoch(0, rank, ranks)]) for rank in range(ranks)]
+    )
     assert torch.equal(torch.cat(list(parts), 1).sort().values, whole.sort().values)
     assert (whole < 0).sum(1).tolist() == [{0.25: 3, 0.6: 8, 0.01: 1}[share]] * 5
     assert whole[whole >= 0].bincount().max() == 1

@@ -172,7 +172,7 @@ def _run_folders(analyzed: AnalyzedModel, out: Path) -> set[Path]:
 
     assert analyzed.experiment is not None
     recording = Recording(analyzed.experiment, analyzed.threat)
-    wanted = {**recording.identity, "model_key": analyzed.experiment.model_key}
+    wanted = {**recording.identity, "model_key": analyzed.experiment.behaviour.key}
     del wanted["n"]
     same = (run for run in RunFolder.all_in(out) if all(run.record.get(name) == wanted[name] for name in wanted))
     return {recording.folder.path, *(run.path for run in same)}

@@ -5,7 +5,6 @@ results under the new code's key.
 """
 
 import ast
-import hashlib
 import inspect
 import sys
 import sysconfig
@@ -18,7 +17,6 @@ from typing import Any
 
 _HARNESS = Path(__file__).resolve().parents[__name__.count(".") - 1]
 _STANDARD_LIBRARY = str(Path(sysconfig.get_path("stdlib")))
-_MOST_BYTES_TO_PARSE = 1_000_000
 
 _texts: dict[Path, bytes] = {}
 _modules: dict[Path, ModuleType] = {}
@@ -59,36 +57,27 @@ def _is_installed(file: str | Path) -> bool:
     return "site-packages" in text or "dist-packages" in text or text.startswith(_STANDARD_LIBRARY)
 
 
-def files_behind(*things: Any) -> set[Path]:
+def files_behind(*things: Any, installed: bool = True) -> set[Path]:
     """The files that define these classes, functions or modules, and the files that those import.
 
     Imports are followed through the author's own package and anything not installed, but not into libraries or the
-    harness.
+    harness. Without `installed`, no installed file counts.
     """
     modules = imported_modules()
     pending = [(path, _package_root(path)) for thing in things for path in _defining_files(thing)]
+    pending = [step for step in pending if installed or not _is_installed(step[0])]
     seen: set[tuple[Path, Path]] = set()
     while pending:
         path, root = step = pending.pop()
         if step not in seen and path.suffix == ".py" and not path.is_relative_to(_HARNESS):
             seen.add(step)
-            if _large_library(root):
-                continue
             reached = [*_imported_files(_parsed(text_of(path))[1], path), *_held_files(modules.get(path))]
             pending += [(found, root) for found in reached if found.is_relative_to(root) or not _is_installed(found)]
     return {path for path, _ in seen}
 
 
 def code_of(path: Path) -> str:
-    """What counts in a file. A file of a large library, such as timm, stands for every byte of that library."""
-    return _large_library(_package_root(path)) or _parsed(text_of(path))[0]
-
-
-@cache
-def _large_library(root: Path) -> str:
-    """The digest of an installed package that would take seconds to parse, or nothing for any other."""
-    texts = [path.read_bytes() for path in sorted(root.rglob("*.py"))] if _is_installed(root) else []
-    return hashlib.sha256(b"".join(texts)).hexdigest() if sum(map(len, texts)) > _MOST_BYTES_TO_PARSE else ""
+    return _parsed(text_of(path))[0]
 
 
 def _defining_files(thing: Any) -> Iterator[Path]:

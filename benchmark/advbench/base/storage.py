@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import re
+import tomllib
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ from advbench.base.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SECONDS_OF_SILENT_WAITING = 3
 _OUT_OF_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -131,6 +132,14 @@ def read_record(path: Path) -> dict[str, Any]:
     return _unstamped(path.read_bytes(), path)
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    """A file that a person wrote."""
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as TOML in UTF-8: {error}") from None
+
+
 def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], record: Mapping[str, Any]) -> None:
     from safetensors.torch import save
 
@@ -140,23 +149,23 @@ def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], record: Mapping[s
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+def opened_tensors(path: Path, framework: str = "pt") -> Iterator[tuple[Any, dict[str, Any]]]:
     from safetensors import SafetensorError, safe_open
 
     try:
-        with safe_open(path, "pt") as file:
+        with safe_open(path, framework) as file:
             yield file, _unstamped((file.metadata() or {}).get("advbench", "{}"), path)
     except SafetensorError as error:
         raise _damaged(path, error) from None
 
 
-def read_tensors(path: Path, without: str = "") -> tuple[dict[str, "Tensor"], dict[str, Any]]:
-    """The tensors, less the one named by `without`, and the record that was written with them."""
-    with _opened(path) as (file, record):
+def read_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+    """The tensors, and the record that was written with them."""
+    with opened_tensors(path) as (file, record):
         names = file.keys()
-        return {name: file.get_tensor(name) for name in names if name != without}, record
+        return {name: file.get_tensor(name) for name in names}, record
 
 
 def read_tensor_record(path: Path) -> dict[str, Any]:
-    with _opened(path) as (_, record):
+    with opened_tensors(path) as (_, record):
         return record

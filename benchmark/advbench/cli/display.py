@@ -46,16 +46,28 @@ def print_table(
     console.print(table)
 
 
-def print_rows(rows: Sequence[Mapping[str, Any]]) -> None:
+def print_rows(rows: Sequence[dict[str, Any]]) -> None:
+    from advbench.results.schema import grouped
+
+    for alike in grouped(rows, lambda row: (row["dataset"], row["norm"], row["n"], row["suite"])):
+        _print_alike(alike)
+
+
+def _print_alike(rows: Sequence[Mapping[str, Any]]) -> None:
     from advbench.base.numbers import format_eps
     from advbench.results.flags import meaning
     from advbench.results.schema import UNRELIABLE, attack_columns, is_unreliable
 
-    scores = ["clean", *attack_columns([dict(row) for row in rows]), "worst"]
+    refused = ["refused"] * any(row.get("refused") is not None for row in rows)
+    scores = ["clean", *refused, *attack_columns([dict(row) for row in rows]), "worst"]
 
     def line(row: Mapping[str, Any]) -> list[str]:
-        varied = {"eps": format_eps(row["eps"]), "seed": row["seed"]}
-        extras = [f"{name}={value}" for name, value in varied.items() if len({each[name] for each in rows}) > 1]
+        varied = {"eps": format_eps(row["eps"]), **{name: row[name] for name in ("seed", "arch", "recipe")}}
+        extras = [
+            f"{name}={value}"
+            for name, value in varied.items()
+            if len({each[name] for each in rows}) > 1 and value != ""
+        ]
         name = " ".join(filter(None, [row["defense"], row["options"], *extras]))
         numbers = ["" if row.get(column) is None else f"{row[column]:.1f}" for column in scores]
         if is_unreliable(row):

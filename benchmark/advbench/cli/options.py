@@ -24,13 +24,21 @@ plugin_option = click.option("--plugin", metavar="FILE.py", multiple=True, help=
 out_option = click.option("--out", metavar="DIR", default=".", help="Where leaderboards/ and runs/ go.  [default: .]")
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, and nothing else, on standard output.")
 
+config_option = click.option("--config", metavar="FILE.toml", help="Options, and a list of runs. Flags override it.")
+
 training_options = _together(
     click.option("--defense", metavar="A,B|all", help="Defenses to train, or to wrap around a --model."),
     click.option(
         "--preset", metavar="NAME", help="Defaults for the options below.  [default: paper on a GPU, else demo]"
     ),
     click.option("--dataset", metavar="NAME|PATH", help="A data set, an image folder, or an .npz."),
-    click.option("--arch", metavar="NAME", help="The network to train."),
+    click.option("--arch", metavar="NAME", help="The network to train: a name, or file.py:function."),
+    click.option("--init", metavar="SPEC", help="Start from a trained model, in any form of --model."),
+    click.option("--weights", metavar="FILE", help="A checkpoint to load into the --model or the --init."),
+    click.option("--weights-key", metavar="KEY", help="Which of its state dicts, such as the averaged one."),
+    click.option("--normalize", metavar="NAME|M,M,M/S,S,S", help="The input that it expects: cifar10, imagenet, …"),
+    click.option("--teacher", metavar="SPEC", help="A model for the defense to learn from, in any form of --model."),
+    click.option("--teacher-weights", metavar="FILE", help="A checkpoint to load into the --teacher."),
     click.option("--recipe", metavar="NAME", help="How to train it."),
     click.option("--epochs", type=int, metavar="N", help="Shorten or lengthen the recipe, keeping its shape."),
     click.option("--norm", metavar="NAME", help="The threat: see `advbench list threats`.  [default: linf]"),
@@ -43,22 +51,23 @@ training_options = _together(
     click.option("--device", metavar="D", help="cpu, cuda, cuda:1 and so on.  [default: cuda if there is one]"),
     click.option("--executor", metavar="local|ray", help="ray spreads the work over a cluster.  [default: local]"),
     plugin_option,
-    out_option,
+    click.option("--out", metavar="DIR", help="Where leaderboards/ and runs/ go.  [default: .]"),
 )
 
 model_options = _together(
     click.option(
         "--model",
         metavar="SPEC",
-        help="A trained model: file.py:function, package.module:function, timm:NAME, robustbench:NAME, a .pt2 export, "
-        "or a folder that train wrote.",
+        help="A trained model: file.py:function, package.module:function, timm:NAME, hf:OWNER/NAME, "
+        "robustbench:NAME, a .pt2 export, or a folder that train wrote.",
     ),
-    click.option("--weights", metavar="FILE", help="A checkpoint to load into the --model."),
+    click.option("--reject-class", type=int, metavar="K", help="The output that means 'refused'."),
     click.option("--n", type=int, metavar="N", help="Use the first N test images."),
     click.option("--batch-size", type=int, metavar="B", help="Images per pass when attacking. It changes no verdict."),
 )
 
 attack_options = _together(
+    click.option("--name", metavar="TEXT", help="The row's name.  [default: the defense's or the model's]"),
     click.option("--suite", metavar="NAME", help="The attacks to run.  [default: fast]"),
     click.option("--attack", metavar="A,B@view", help="Particular attacks instead. Their rows go to the custom board."),
     click.option(
@@ -74,6 +83,7 @@ attack_options = _together(
 consent_options = _together(
     click.option("--model", metavar="SPEC", default="", help="The run's model, if its folder holds no checkpoint."),
     click.option("--weights", metavar="FILE", default="", help="The checkpoint to load into the --model."),
+    click.option("--arch", metavar="SPEC", default="", help="The run's --arch file or --init, if it had one."),
     click.option("--dataset", metavar="NAME|PATH", default="", help="The run's data, if it is not a named data set."),
     click.option("--plugin", "plugins", metavar="FILE.py", multiple=True, help="A plugin file that the run needs."),
     click.option(
@@ -84,7 +94,9 @@ consent_options = _together(
 )
 
 
-def request_from(options: dict[str, Any]) -> "Request":
+def requests_from(options: dict[str, Any]) -> list["Request"]:
+    from advbench.runs.config import read_config
     from advbench.runs.request import Request
 
-    return Request(**{name: value for name, value in options.items() if value is not None})
+    given = {name: value for name, value in options.items() if value not in (None, ()) and name != "config"}
+    return read_config(options["config"], **given) if options.get("config") else [Request(**given)]

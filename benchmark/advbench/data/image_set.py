@@ -1,6 +1,8 @@
 """Labelled images, read a batch at a time."""
 
+import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -49,6 +51,17 @@ class ImageSet(ABC):
         for rows in torch.arange(len(self)).split(256):
             self.pixels(rows)
 
+    def repeats(self, others: "ImageSet") -> int:
+        """How many of these images are among the others too."""
+
+        def contents(images: ImageSet) -> Iterator[bytes]:
+            for rows in torch.arange(len(images)).split(1024):
+                pixels = images.pixels(rows).cpu()
+                pixels = pixels if pixels.dtype == torch.uint8 else (pixels * 255).round().byte()
+                yield from (hashlib.sha256(image.tobytes()).digest() for image in pixels.numpy())
+
+        return sum(map(set(contents(others)).__contains__, contents(self)))
+
     def training_pixels(self, rows: Tensor) -> Tensor:
         """A set that decodes files may crop them at random here, using torch's global generator.
 
@@ -67,7 +80,9 @@ class ImageSet(ABC):
 
 
 def as_floats(pixels: Tensor) -> Tensor:
-    return pixels.float().div_(255) if pixels.dtype == torch.uint8 else pixels.float()
+    # CUDA divides by a plain number through its reciprocal, which would put 126 grey levels one bit off the CPU's.
+    white = torch.full((), 255.0, device=pixels.device)
+    return pixels.float().div_(white) if pixels.dtype == torch.uint8 else pixels.float()
 
 
 class ArrayImages(ImageSet):
@@ -137,6 +152,6 @@ def _in_range(pixels: Tensor, source: str) -> Tensor:
     if not -1e-5 <= low <= high <= 1 + 1e-5:
         raise InputError(
             f"{source} has pixels in [{low:.4g}, {high:.4g}], but images must be uint8 or floats in [0, 1]. "
-            "Put normalisation inside the model, so that eps is measured in pixels."
+            "Put normalisation inside the model, or give it as normalize=, so that eps is measured in pixels."
         )
     return pixels if low >= 0 and high <= 1 else pixels.clamp(0, 1)

@@ -1,14 +1,15 @@
 """The contracts of attacks and suites."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from advbench.base.options import Configurable, changed_options
 from advbench.base.randomness import Randomness
-from advbench.threats.threat import Threat
+from advbench.threats.threat import Threat, per_image
 
 DEFAULT_SUITE = "fast"
 
@@ -42,6 +43,23 @@ class Attack(Configurable):
 
     def __call__(self, target: Any, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness) -> Tensor:
         raise NotImplementedError
+
+
+def as_attack(function: Callable[[Any, Tensor, Tensor, float], Tensor]) -> type[Attack]:
+    """An attack named after `function(model, images, labels, eps)`. What that returns is brought within the threat."""
+
+    def call(_self: Attack, target: Any, images: Tensor, labels: Tensor, threat: Threat, _randomness: Any) -> Tensor:
+        found = function(target, images.clone(), labels.clone(), threat.eps).detach().to(images)
+        found = torch.where(found.isfinite(), found, images)
+        return torch.where(per_image(threat.contains(found, images)), found, threat.project(found, images))
+
+    members = {
+        "name": function.__name__,
+        "__call__": call,
+        "__module__": function.__module__,
+        "__doc__": function.__doc__,
+    }
+    return type(function.__name__, (Attack,), members)
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from advbench.evaluation.chunks import chunks_of
 from advbench.evaluation.judge import Judge
 from advbench.models.adapter import Adapted
 from advbench.models.inspection import Inspection
+from advbench.models.normalisation import NAMED
 from advbench.threats.goal import ANY_WRONG_CLASS, predict
 
 CHECKED_IMAGES = 256
@@ -27,7 +28,7 @@ FIRST_TRIED = 16
 LEAST_GAIN = 0.1
 OVERRIDE = "To score it as it is, give --no-clean-check, or clean_check=False."
 NORMALISATIONS = {
-    "ImageNet's mean and standard deviation": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+    "ImageNet's mean and standard deviation": NAMED["imagenet"],
     "a mean and standard deviation of 0.5": ((0.5,), (0.5,)),
     "pixels from 0 to 255": ((0.0,), (1 / 255,)),
 }
@@ -70,7 +71,7 @@ def check_clean(judge: Judge, test_set: ImageSet, device: torch.device) -> None:
     randomness = Randomness.for_images(images, 0)
     logits = judge.logits(images, randomness)[0]
     predictions = predict(logits)
-    right = judge.goal.is_safe(predictions, labels)
+    right = judge.goal.is_right(predictions, labels)
     if fault := (
         _other_order(predictions, labels, right)
         or _other_normalisation(judge, images, labels, right)
@@ -112,7 +113,7 @@ def _other_normalisation(judge: Judge, images: Tensor, labels: Tensor, right: Te
         shift, scale = (images.new_tensor(values).view(-1, 1, 1) for values in (mean, spread))
         with suppress(InputError):
             logits = judge.logits((images[rows] - shift) / scale, Randomness.for_images(images[rows], 0))
-            return judge.goal.is_safe(predict(logits[0]), labels[rows])
+            return judge.goal.is_right(predict(logits[0]), labels[rows])
         # A model that refuses pixels outside [0, 1] wants no normalisation.
         return torch.zeros_like(right[rows])
 
@@ -130,7 +131,7 @@ def _other_normalisation(judge: Judge, images: Tensor, labels: Tensor, right: Te
         return ""
     return (
         f"Given {name}, it is right on {_share(tried[name])}, so its normalisation seems to be left out. "
-        "Put that inside the model, so that eps is measured in pixels."
+        "Give the values that it was trained with as --normalize, or normalize=, so that eps is measured in pixels."
     )
 
 

@@ -56,6 +56,7 @@ class Evaluator:
             choose_output(self.inspection, test_set)
             if self.inspection.habits.kind != "labels":
                 test_set.check_outputs(self.inspection.logits.shape[1])
+            goal.check(self.inspection.logits.shape[1], test_set.labels)
             self.host.freeze_if_harmless(self.inspection)
             built = build_views(self.model, views)
         searched = [name for name, (_, used) in built.items() if all(view.searched for view in used)]
@@ -84,7 +85,7 @@ class Evaluator:
             "batch-dependent": real.habits.batch_dependent,
         }
         flags = {flag for flag, present in found.items() if present}
-        judge, copies = Judge(real, batcher, self.goal), self.host.copies(inspection, self._speedups)
+        judge, copies = Judge(real, batcher, self.goal, self.device), self.host.copies(inspection, self._speedups)
         target = Target(
             inspection.model, real.module, logits.shape[1], self.seed, flags, judge, batcher, copies, self._view
         )
@@ -138,10 +139,23 @@ class Evaluator:
 
     def _clean_verdicts(self, rows: range, images: Tensor, labels: Tensor, randomness: Randomness) -> Verdicts:
         if any(row not in self._clean for row in rows):
-            columns = self.judge.score(images, labels, randomness)[1:]
+            columns = self.judge.score(images, labels, randomness, images)[1:]
             self._clean.update(zip(rows, zip(*(column.tolist() for column in columns), strict=True), strict=True))
         known = torch.tensor([self._clean[row] for row in rows], dtype=torch.float64, device=self.device)
         return Verdicts(images, known[:, 0], known[:, 1], known[:, 2].long())
+
+    def unattacked(self, rows: range, seed: int | None = None) -> tuple[Verdicts, Tensor, Randomness]:
+        """A chunk's clean verdicts, its labels, and its draws under the evaluator's seed or another."""
+        images, labels = self.test_set.batch(rows, self.device)
+        randomness = Randomness.for_images(images, self.seed if seed is None else seed)
+        if seed not in (None, self.seed):
+            with self.running():
+                return self.judge.score(images, labels, randomness, images), labels, randomness
+        # A model's draws may depend on the batch, so clean images are always scored in the same batches.
+        for whole in chunks_of(self.test_set):
+            if whole.start < rows.stop and rows.start < whole.stop and whole[-1] not in self._clean:
+                self.clean(whole)
+        return self._clean_verdicts(rows, images, labels, randomness), labels, randomness
 
     def attack(
         self,
@@ -155,14 +169,9 @@ class Evaluator:
         progress: Callable[[float], None] = lambda _fraction: None,
     ) -> Outcome:
         """Attack the images that are still robust. `earlier` holds an admissible image for each, to start from."""
-        # A model's draws may depend on the batch, so clean images are always scored in the same batches.
-        for whole in chunks_of(self.test_set):
-            if whole.start < rows.stop and rows.start < whole.stop and whole[-1] not in self._clean:
-                self.clean(whole)
+        held, labels, randomness = self.unattacked(rows)
+        images = held.images
         with self.running():
-            images, labels = self.test_set.batch(rows, self.device)
-            randomness = Randomness.for_images(images, self.seed)
-            held = self._clean_verdicts(rows, images, labels, randomness)
             began, passes = time.perf_counter(), self.meter.passes
             # bf16 rounds a pixel by up to half a grey level, which would swamp a smaller perturbation.
             precision: Precision = "float32" if threat.per_pixel(images) < 1.5 / 255 else "bf16"

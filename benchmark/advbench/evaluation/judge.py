@@ -16,6 +16,8 @@ from advbench.threats.threat import Threat
 JUDGE_VERSION = 1
 SELECTION_DRAWS = 32
 SCORING_DRAWS = 64
+ROUNDING = 2e-5
+"""Two logits closer than this share of the largest are tied: another machine's sums may order them otherwise."""
 
 
 class Verdicts(NamedTuple):
@@ -29,6 +31,16 @@ class Verdicts(NamedTuple):
     scores: Tensor
     selection: Tensor
     predictions: Tensor
+
+    @property
+    def share_right(self) -> Tensor:
+        """Of the selection draws."""
+        return (self.selection * SELECTION_DRAWS).floor() / SELECTION_DRAWS
+
+    @property
+    def lead(self) -> Tensor:
+        """The margin of the best target class, as a share of the logits' range."""
+        return 1 - (self.selection - self.share_right) * 4 * SELECTION_DRAWS
 
 
 def check_candidates(candidates: Any, images: Tensor, threat: Threat, author: str) -> Tensor:
@@ -51,8 +63,8 @@ def check_candidates(candidates: Any, images: Tensor, threat: Threat, author: st
 
 
 class Judge:
-    def __init__(self, model: Classifier, batcher: Batcher, goal: Goal) -> None:
-        self.model, self.batcher, self.goal = model, batcher, goal
+    def __init__(self, model: Classifier, batcher: Batcher, goal: Goal, device: torch.device) -> None:
+        self.model, self.batcher, self.goal, self.device = model, batcher, goal, device
 
     def logits(self, images: Tensor, randomness: Randomness | None, draws: int = 1) -> Tensor:
         def work(rows: slice) -> Tensor:
@@ -61,14 +73,39 @@ class Judge:
         with torch.no_grad(), full_precision(images.device):
             return join(self.batcher.map(work, len(images)), 1)
 
-    def score(self, images: Tensor, labels: Tensor, randomness: Randomness) -> Verdicts:
-        """`randomness` is that of the clean images, so that all candidates for an image meet the same draws."""
+    def tolerance(self, logits: Tensor) -> Tensor:
+        """For each draw and image, the gap within which two logits are tied."""
+        return max(ROUNDING, 4 * torch.finfo(self.model.dtype).eps) * logits.nan_to_num(0, 0, 0).abs().amax(2)
+
+    def replays(self, image: Tensor) -> bool:
+        """Whether an image meets the same draws in any batch. Dropout's depend on the batch and the device."""
+        if not self.model.randomized:
+            return True
+        twice = image.repeat(2, 1, 1, 1)
+        logits, again = (self.model(each, Randomness.for_images(each, 0), 4).detach() for each in (twice, image))
+        return bool(((logits - again).nan_to_num(0).abs() <= self.tolerance(logits)[..., None]).all())
+
+    def score(
+        self, images: Tensor, labels: Tensor, randomness: Randomness, originals: Tensor | None = None
+    ) -> Verdicts:
+        """`randomness` is that of the clean images, so that all candidates for an image meet the same draws.
+
+        An image that equals its place in `originals` is scored as a clean one.
+        """
+        is_clean = (
+            torch.zeros_like(labels, dtype=torch.bool) if originals is None else (images == originals).flatten(1).all(1)
+        )
+
+        def share_right(predictions: Tensor) -> Tensor:
+            right, safe = self.goal.is_right(predictions, labels), self.goal.is_safe(predictions, labels)
+            return torch.where(is_clean, right, safe).double().mean(0)
+
         logits = self.logits(images, randomness.fork("judge", "score"), SCORING_DRAWS)
         predictions = predict(logits)
-        scores = selection = self.goal.is_safe(predictions, labels).double().mean(0)
+        scores = selection = share_right(predictions)
         if self.model.randomized:
             logits = self.logits(images, randomness.fork("judge", "select"), SELECTION_DRAWS)
-            selection = self.goal.is_safe(predict(logits), labels).double().mean(0)
+            selection = share_right(predict(logits))
         # The margin, as a share of the logits' range, is too small to do more than break ties.
         lead = (self.goal.margins(logits, labels) / (logits.amax(2) - logits.amin(2))).nan_to_num(0, 0, 0).mean(0)
         return Verdicts(images, scores, selection + (1 - lead) / (4 * SELECTION_DRAWS), predictions.mode(0).values)

@@ -1,6 +1,6 @@
 """The model as an attack meets it: counted, batched and accelerated."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
@@ -37,9 +37,11 @@ class Oracle:
     progress: Callable[[float], None]
 
 
-@dataclass(frozen=True)
-class Target:
+@dataclass(eq=False, repr=False)
+class Target(nn.Module):
     """Logits come as draws × images × classes. A deterministic model has one draw, however many are asked for.
+
+    To other libraries it is an ordinary module in eval mode, with no children for them to change.
 
     - `model` is the user's module, to look at or to wrap for `through`, but not to change. `adapted` calls it as it
       needs to be called, and returns logits.
@@ -67,6 +69,16 @@ class Target:
     surrogate: "Target | None" = None
     spare: Callable[[int], tuple[Tensor, Tensor] | None] = lambda _count: None
     progress: Callable[[float], None] = lambda _fraction: None
+
+    __setattr__ = object.__setattr__  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        nn.Module.__init__(self)
+        self.training = False
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """An empty one, since libraries ask a model's first parameter for its device."""
+        yield nn.Parameter(torch.empty(0, device=self._judge.device), requires_grad=False)
 
     @property
     def randomized(self) -> bool:
@@ -130,7 +142,7 @@ class Target:
             copies.drop_speedups()
             return self._map(view, work, count, draws)
 
-    def __call__(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor) -> Tensor:
         """Differentiable logits, images × classes, from one draw: the target as an ordinary model."""
         logits = join(self._map(self._view, lambda model, rows: model(images[rows])[0], len(images)))
         return logits + 0 * images.sum() if images.requires_grad else logits

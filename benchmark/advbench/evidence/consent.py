@@ -16,3 +16,4 @@ class Consent:
     trust: bool = False
     device: str = ""
     batch_size: int | None = None
+    arch: str = ""

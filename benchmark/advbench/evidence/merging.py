@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from advbench.base.errors import InputError
+from advbench.base.progress import say
 from advbench.base.storage import replacing, write_record
 from advbench.evidence.archive import is_archive, unpacked
 from advbench.leaderboard.boards import update_all_boards
-from advbench.leaderboard.rows import family_rows
+from advbench.leaderboard.rows import rows_of_run
 from advbench.results.run_files import checksum, data_files, file_name_of
 from advbench.results.run_folder import CLEAN, IDENTIFYING_FIELDS, RunFolder, keep_images_out_of_git, now
 from advbench.results.run_records import RunRecords, checked_record
@@ -49,13 +51,27 @@ def merge(sources: str | Path | Iterable[str | Path] = (), out: str | Path = "."
                 known = own.record_path.exists()
                 if not known:
                     # The mark keeps a later run of the same name here from superseding somebody else's.
-                    write_record(own.path / "merged.json", {"created": now()})
+                    write_record(own.merge_path, {"created": now(), "counts": run.counts and not run.is_listed})
                 copied = _copy(run, own, known)
             (merged.added if not known else merged.extended if copied else merged.unchanged).append(run.name)
     merged.boards = update_all_boards(out)
+    _report_other_code([run for run in runs if run.name in merged.added], out)
     if not (runs or merged.boards):
         raise InputError(f"{out / 'runs'} has no rows. Name the folders or archives to merge.")
     return merged
+
+
+def _report_other_code(added: Sequence[RunFolder], out: Path) -> None:
+    """Only a run can tell whether two codes are one model, since merging loads none."""
+
+    def name_of(run: RunFolder) -> tuple[Any, ...]:
+        return tuple(run.record.get(field) for field in ("weights", "defense", "options"))
+
+    keys: dict[tuple[Any, ...], set[str]] = {}
+    for run in filter(lambda each: each.is_listed, RunFolder.all_in(out) if added else ()):
+        keys.setdefault(name_of(run), set()).add(run.shared_model_key)
+    for name in sorted({run.record["defense"] for run in added if len(keys.get(name_of(run), ())) > 1}):
+        say(f"{name} is here twice, with the same weights and other code. To share their breaks, run it once more.")
 
 
 def runs_in(source: Path) -> list[RunFolder]:
@@ -75,7 +91,7 @@ def _check(runs: Sequence[RunFolder], out: Path) -> None:
         records = [run.record_path, *run.path.glob("results/[!.]*.json"), *run.path.glob("suites/[!.]*.json")]
         if odd := set(records).difference(data_files(run.path)):
             raise InputError(f"{min(odd)} is behind a link or oddly named. Give a folder with the records themselves.")
-        family_rows([RunRecords.of(run)])
+        rows_of_run(own := RunRecords.of(run), [own])
         other = first[run.name]
         if differing := [name for name in _SAME_RUN if run.record.get(name) != checked_record(other).get(name)]:
             raise InputError(

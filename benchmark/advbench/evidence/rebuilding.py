@@ -4,14 +4,16 @@ import re
 import shlex
 from typing import Any
 
-from advbench.base.digests import digest, tensor_digest
+from advbench.base.digests import digest
 from advbench.base.errors import InputError
+from advbench.base.storage import read_record
 from advbench.evidence.consent import Consent
 from advbench.plugins.registry import Registry
 from advbench.results.run_folder import IDENTIFYING_FIELDS, RunFolder
 from advbench.runs.experiment import Experiment
+from advbench.runs.model_under_test import trained_folder
 from advbench.runs.request import Request, split_setting
-from advbench.training.checkpoint import is_trained
+from advbench.training.checkpoint import DESCRIPTION, is_trained
 
 
 def rebuild(run: RunFolder, consent: Consent) -> Experiment:
@@ -44,6 +46,10 @@ def rebuild(run: RunFolder, consent: Consent) -> Experiment:
         defense=wrapper,
         model=model,
         weights=str(weights),
+        weights_key=asked.get("weights_key") if weights else "",
+        normalize="" if trained_folder(model) else asked.get("normalize"),
+        arch=consent.arch or (_built_on(run) if consent.trust and own else ""),
+        reject_class=asked.get("reject_class"),
         dataset=str(dataset),
         norm=record["norm"],
         eps=repr(float(record["eps"])),
@@ -62,6 +68,11 @@ def rebuild(run: RunFolder, consent: Consent) -> Experiment:
             raise InputError(f"{error} {_needs(run, ['plugin'])}") from None
         raise
     return experiment
+
+
+def _built_on(run: RunFolder) -> str:
+    training = read_record(run.model_path / DESCRIPTION)
+    return str((training.get("init") or {}).get("spec") or training["arch"])
 
 
 def _needs(run: RunFolder, fields: list[str]) -> InputError:
@@ -92,7 +103,7 @@ def differences(run: RunFolder, experiment: Experiment) -> list[str]:
     key = digest(identity, record["model_key"], record["images"], record["judge"].get("version"), *edits)[:12]
     if re.search(r"-[0-9a-f]{12}$", run.name) and not run.name.endswith(key):
         found.append("run.json was edited: its defense, data, threat or seed is not what the run's name was made from.")
-    if (weights := tensor_digest(module.state_dict())) != record.get("weights"):
+    if (weights := experiment.model.weights) != record.get("weights"):
         found.append(f"The weights have digest {weights}, but the run was made with {record.get('weights')}.")
     elif (count := sum(weight.numel() for weight in module.parameters())) != record["parameters"]:
         found.append(f"The model has {count:,} parameters, but the record says {record['parameters']:,}.")

@@ -3,22 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from advbench.base.errors import InputError
 from advbench.base.randomness import Randomness
-from advbench.base.storage import read_tensors
 from advbench.evaluation.chunks import chunks_of
 from advbench.evaluation.evaluator import Evaluator
 from advbench.evaluation.judge import SCORING_DRAWS, SELECTION_DRAWS, check_candidates
 from advbench.results.run_files import checksum
 from advbench.results.run_folder import RunFolder
 from advbench.results.run_records import Result, is_random
+from advbench.results.stored_result import StoredResult
+from advbench.runs.behaviour import image_keys
 from advbench.threats.threat import Threat
 
-ROUNDING = 2e-5
-"""Two logits closer than this share of the largest are tied: another machine's sums may order them otherwise."""
 SIGMAS = 6
 
 
@@ -34,20 +34,8 @@ class Rescoring:
     largest_change: float = 0.0
 
     def __post_init__(self) -> None:
-        self.replays = not self.evaluator.judge.model.randomized or self._replays()
-
-    def _replays(self) -> bool:
-        """Whether an image meets the same draws in any batch. Dropout's depend on the batch and the device."""
-        images, _ = self.evaluator.test_set.batch(range(1), self.evaluator.device)
-        twice = images.repeat(2, 1, 1, 1)
         with self.evaluator.running():
-            logits = self.evaluator.judge.model(twice, Randomness.for_images(twice, 0), 4).detach()
-            again = self.evaluator.judge.model(twice[:1], Randomness.for_images(twice[:1], 0), 4).detach()
-        return bool(((logits - again).nan_to_num(0).abs() <= self._tolerance(logits)[..., None]).all())
-
-    def _tolerance(self, logits: Tensor) -> Tensor:
-        share = max(ROUNDING, 4 * torch.finfo(self.evaluator.judge.model.dtype).eps)
-        return share * logits.nan_to_num(0, 0, 0).abs().amax(2)
+            self.replays = self.evaluator.judge.replays(self.evaluator.host.images[:1])
 
     def clean(self, result: Result) -> None:
         self._compare(result, ((rows, None) for rows in chunks_of(self.evaluator.test_set)))
@@ -61,17 +49,12 @@ class Rescoring:
             self.problems.append(f"{result['name']}: it counts an image as robust that is wrong without any attack.")
 
     def _stored(self, run: RunFolder, result: Result) -> Iterator[tuple[range, Tensor]]:
-        start, count = 0, len(self.evaluator.test_set)
-        while start < count:
-            if not (path := run.chunk_path(result["name"], start)).is_file():
-                raise InputError(f"{path} is missing, so images from {start} on cannot be checked.")
+        stored, test_set = StoredResult(run, result["name"]), self.evaluator.test_set
+        for rows in stored.chunks(len(test_set)):
+            path = run.chunk_path(result["name"], rows.start)
             if checksum(path) != dict(result.get("checksums") or {}).get(path.name):
                 self.problems.append(f"{result['name']}: {path.name} was changed after its images were scored.")
-            images = read_tensors(path)[0].get("images", torch.empty(0))
-            if images.ndim != 4 or not len(images):
-                raise InputError(f"{path} holds no images.")
-            yield range(start, start + len(images)), images
-            start += len(images)
+            yield rows, stored.images(rows, test_set)
 
     def _compare(self, result: Result, chunks: Iterator[tuple[range, Tensor | None]]) -> None:
         evaluator, wrong, fresh_scores = self.evaluator, [], []
@@ -81,10 +64,10 @@ class Rescoring:
         for rows, stored in chunks:
             originals, labels = evaluator.test_set.batch(rows, evaluator.device)
             images = originals if stored is None else check_candidates(stored, originals, self.threat, "The record")
-            self.largest_change = max(self.largest_change, float(self.threat.size(images - originals).max()))
+            self._check_claims_on_images(result, rows, originals, self.threat.size(images - originals).cpu().numpy())
             randomness = Randomness.for_images(originals, result.get("judge_seed", evaluator.seed))
             with evaluator.running():
-                fresh = evaluator.judge.score(images, labels, randomness)
+                fresh = evaluator.judge.score(images, labels, randomness, originals)
                 claimed = _claims(result, rows, evaluator.device)
                 differs = (fresh.scores - claimed["scores"]).abs() > 1e-9
                 if not self.replays:
@@ -109,6 +92,16 @@ class Rescoring:
                 f"{scores.mean():.2%}.{which}"
             )
 
+    def _check_claims_on_images(self, result: Result, rows: range, originals: Tensor, sizes: np.ndarray) -> None:
+        """These decide which other rows a break counts for."""
+        self.largest_change = max(self.largest_change, float(sizes.max()))
+        if result.get("sizes") is not None and not np.allclose(
+            result["sizes"][rows.start : rows.stop], sizes, 1e-4, 2e-7
+        ):
+            self.problems.append(f"{result['name']}: the sizes on record are not those of its images.")
+        if result.get("keys") and str(result["keys"])[8 * rows.start : 8 * rows.stop] != image_keys(originals):
+            self.problems.append(f"{result['name']}: the keys on record are not those of the test images.")
+
     def _within_rounding(
         self, images: Tensor, labels: Tensor, randomness: Randomness, claims: dict[str, Tensor]
     ) -> Tensor:
@@ -117,7 +110,7 @@ class Rescoring:
         least, most = self._share_right(logits, labels)
         holds = (least - 1e-9 <= claims["scores"]) & (claims["scores"] <= most + 1e-9)
         classes, gaps = logits.shape[2], logits.amax(2, keepdim=True) - logits
-        near = gaps <= self._tolerance(logits)[..., None]
+        near = gaps <= self.evaluator.judge.tolerance(logits)[..., None]
         possible_votes, sure_votes = near.sum(0), (near & (near.sum(2, keepdim=True) == 1)).sum(0)
         predicted = claims["predictions"]
         votes = possible_votes.gather(1, predicted.clamp(0, classes - 1)[:, None])[:, 0]
@@ -130,7 +123,7 @@ class Rescoring:
 
     def _share_right(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The share of draws that are right if every tie is lost, and if every tie is won."""
-        behind, tolerance = self.evaluator.goal.margins(logits, labels), self._tolerance(logits)
+        behind, tolerance = self.evaluator.goal.margins(logits, labels), self.evaluator.judge.tolerance(logits)
         return (behind < -tolerance).double().mean(0), (behind <= tolerance).double().mean(0)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -14,11 +14,11 @@ from advbench.evidence.consent import Consent
 from advbench.leaderboard.board_file import read_board
 from advbench.leaderboard.boards import board_files
 from advbench.leaderboard.lookup import Families, find_runs, out_of
-from advbench.leaderboard.rows import family_rows
+from advbench.leaderboard.rows import rows_in_format_1, rows_of_run
 from advbench.leaderboard.versions import unmarked
 from advbench.results.run_folder import RunFolder
 from advbench.results.run_records import RunRecords
-from advbench.results.schema import Row, attacks_met, without_folders
+from advbench.results.schema import Row, attack_columns, without_folders
 
 Listing = tuple[Path, Row]
 _AS_PRINTED = 0.0051
@@ -60,11 +60,17 @@ def verify(
             bool(selection.runs or selection.absent),
             f"There is no run in {out}. Name a run folder or an archive, or give --out.",
         )
-        # A row's overall worst case rests on every run of its family.
-        runs = dict.fromkeys(relative for run in selection.runs for relative in (run, *families.runs(run)))
+        runs = dict.fromkeys(relative for run in selection.runs for relative in _relatives(run, families))
         found = [_verify(run, selection.listings(run), families, None if records_only else allowed) for run in runs]
     absent = sorted(selection.absent)
     return found + [Verification(run, unchecked="It is on a board, but its folder is not here.") for run in absent]
+
+
+def _relatives(run: RunFolder, families: Families) -> list[RunFolder]:
+    """A row's worst case may rest on other runs. If one is damaged, the check of this one says so."""
+    with suppress(InputError):
+        return [run, *families.runs(run)]
+    return [run]
 
 
 def _is_board(name: str | Path) -> bool:
@@ -123,17 +129,22 @@ class _Selection:
 def _verify(run: RunFolder, listed: Sequence[Listing], families: Families, consent: Consent | None) -> Verification:
     found = Verification(run.name, board_rows=len(listed))
     try:
-        family = families.records(run)
+        own, family = families.records(run)
     except InputError as error:
         found.problems.append(str(error))
         return found
-    own = next(records for records in family if records.run == run)
     named = {str(result) for suite in own.suites.values() for result in suite["columns"].values() if result}
     found.problems += [f"The result {name} is missing from the records." for name in sorted(named - set(own.attacks))]
-    derived = [] if run.withdrawal_path.exists() else list(family_rows(family)[run.name].values())
-    found.problems += [
-        f"{path.name}: {fault}" for path, row in listed for fault in _board_faults(unmarked(row), derived)
-    ]
+    derived = list(rows_of_run(own, family).listed.values()) if run.is_listed else []
+    for path, row in listed:
+        faults = _board_faults(unmarked(row), derived)
+        if faults and derived and not row["method"] and not _board_faults(unmarked(row), rows_in_format_1(own, family)):
+            if any(fault.startswith("worst is") for fault in faults):
+                found.notes.append(
+                    f"{path.name} is of format 1, and leaves out known breaks. `advbench merge` adds them."
+                )
+        else:
+            found.problems += [f"{path.name}: {fault}" for fault in faults]
     if consent:
         try:
             _rescore(own, consent, found)
@@ -150,7 +161,7 @@ def _same(column: str, shown: Any, true: Any) -> bool:
 
 def _board_faults(row: Row, derived: Sequence[Row]) -> list[str]:
     def faults(truth: Row) -> Iterator[str]:
-        for name in dict.fromkeys([*truth, *attacks_met(row)]):
+        for name in dict.fromkeys([*truth, *attack_columns([row])]):
             if not _same(name, shown := row.get(name), true := truth.get(name)):
                 yield f"{name} is {shown!r}, but the records give {true!r}."
 
@@ -162,6 +173,7 @@ def _rescore(own: RunRecords, consent: Consent, found: Verification) -> None:
     from advbench.evaluation.judge import JUDGE_VERSION
     from advbench.evidence.rebuilding import differences, rebuild
     from advbench.evidence.rescoring import Rescoring
+    from advbench.runs.behaviour import code_key_of
 
     run, made_by = own.run, own.run.record["judge"].get("version")
     require(made_by == JUDGE_VERSION, f"Judge version {made_by} scored it, and this advbench has {JUDGE_VERSION}.")
@@ -179,7 +191,7 @@ def _rescore(own: RunRecords, consent: Consent, found: Verification) -> None:
         rescoring.attack(run, result, own.clean)
     found.problems += rescoring.problems
     found.images = rescoring.images
-    if experiment.model.key != run.record.get("code_key", run.record["model_key"]):
+    if experiment.model.key not in {code_key_of(run), *(result.get("code_key") for result in own.attacks.values())}:
         found.notes.append("The model's code or settings are not exactly those of the run.")
     if rescoring.ties:
         found.notes.append(f"{rescoring.ties} verdicts differ only where two logits are tied to within rounding.")

@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from advbench.base.errors import InputError, require, unknown
 from advbench.base.numbers import format_eps, parse_number
 from advbench.leaderboard.lookup import Families, ambiguous, find_runs
-from advbench.leaderboard.rows import family_rows
+from advbench.leaderboard.rows import rows_of_run
 from advbench.results.flags import meaning
 from advbench.results.run_folder import CLEAN, IDENTIFYING_FIELDS, RunFolder
 from advbench.results.run_records import RunRecords, checked_record
-from advbench.results.schema import OVERALL, UNRELIABLE, is_unreliable, percent
-from advbench.results.statistics import paired_interval, sign_flip_test
-from advbench.results.worst_case import flattened, pooled, worst_scores
+from advbench.results.schema import ON_RECORD, OVERALL, UNRELIABLE, is_unreliable, method_of, percent
+from advbench.results.statistics import paired_interval, sign_flip_test, welch_over_seeds
+from advbench.results.worst_case import flattened, worst_scores
 
 WORST = "worst"
 
@@ -39,6 +40,8 @@ class Comparison:
     p_value: float
     tie: bool
     notes: list[str]
+    about: str = "models"
+    """With several seeds the claim is about "methods". Two runs of one method are only "seeds", and always a tie."""
 
 
 def compare(
@@ -46,26 +49,31 @@ def compare(
 ) -> Comparison:
     """The paired difference between two rows in `column`: the overall worst case, "clean", or one attack.
 
-    Each row is a run folder, a run's name, or a defense's name, whose seeds are then averaged on each image.
+    Each row is a run folder, a run's name, or a defense's name, which stands for all its seeds.
     `eps` chooses among the radii of a defense that was attacked at several.
     """
     runs_a, runs_b = _comparable(_at_radius(a, Path(out), eps), _at_radius(b, Path(out), eps))
     families = Families()
-    scores_a, met_a = _scores(a, runs_a, column, families)
-    scores_b, met_b = _scores(b, runs_b, column, families)
+    seeds_a, met_a = _scores(a, runs_a, column, families)
+    seeds_b, met_b = _scores(b, runs_b, column, families)
+    scores_a, scores_b = seeds_a.mean(0), seeds_b.mean(0)
     differences = scores_a - scores_b
     notes = []
     for name, only in ((a, met_a - met_b), (b, met_b - met_a)):
         if only:
             notes.append(f"Only {name} met {', '.join(sorted(only))}, so the two were not attacked alike.")
     for name, runs in ((a, runs_a), (b, runs_b)):
-        overall = (family_rows(families.records(run))[run.name].get(OVERALL) for run in runs)
+        overall = (rows_of_run(*families.records(run)).listed.get(OVERALL) for run in runs)
         if column != CLEAN and any(row and is_unreliable(row) for row in overall):
             raise InputError(f"{name} cannot be compared. {meaning(UNRELIABLE)}")
-    if max(len(runs_a), len(runs_b)) > 1:
-        notes.append("Seeds are averaged on each image. The test is about these models, not about retraining them.")
-    low, high = map(percent, paired_interval(differences))
-    p_value = sign_flip_test(differences)
+    about = "seeds" if _kind(runs_a[0]) == _kind(runs_b[0]) else "methods" if len(runs_a + runs_b) > 2 else "models"
+    if len(runs_a + runs_b) > 2:
+        low, high, p_value = welch_over_seeds(seeds_a, seeds_b)
+        notes.append(f"The noise between seeds ({len(runs_a)} and {len(runs_b)}) is counted with that of the images.")
+    else:
+        (low, high), p_value = paired_interval(differences), sign_flip_test(differences)
+    if about == "models":
+        notes.append("This is about these two trained models. A claim about their methods needs several seeds.")
     return Comparison(
         [run.name for run in runs_a],
         [run.name for run in runs_b],
@@ -74,13 +82,14 @@ def compare(
         percent(scores_a.mean()),
         percent(scores_b.mean()),
         percent(differences.mean()),
-        low,
-        high,
+        percent(low),
+        percent(high),
         int((differences > 1e-9).sum()),
         int((differences < -1e-9).sum()),
         p_value,
-        p_value >= 0.05,
+        p_value >= 0.05 or about == "seeds",
         notes,
+        about,
     )
 
 
@@ -96,6 +105,12 @@ def _at_radius(name: str | Path, out: Path, eps: str | float | None) -> list[Run
 
 def _setting(run: RunFolder) -> tuple[str, str, float]:
     return checked_record(run)["images"], run.record["norm"], run.record["eps"]
+
+
+def _kind(run: RunFolder) -> tuple[Any, ...]:
+    """What the seeds of one method share."""
+    described = (run.record[key] for key in IDENTIFYING_FIELDS if key != "seed")
+    return *_setting(run), *described, method_of(run.record | run.provenance())
 
 
 def _comparable(*sides: Sequence[RunFolder]) -> list[list[RunFolder]]:
@@ -119,19 +134,19 @@ def _comparable(*sides: Sequence[RunFolder]) -> list[list[RunFolder]]:
 def _scores(
     name: str | Path, runs: Sequence[RunFolder], column: str, families: Families
 ) -> tuple[np.ndarray, set[str]]:
-    """The score of each image, averaged over seeds, and the attacks behind all of them."""
-    kinds = {(*_setting(run), *(run.record[key] for key in IDENTIFYING_FIELDS if key != "seed")) for run in runs}
-    if len(kinds) > 1 or len({run.record["seed"] for run in runs}) < len(runs):
+    """The scores as seeds × images, and the attacks behind all of them."""
+    if len({*map(_kind, runs)}) > 1 or len({run.record["seed"] for run in runs}) < len(runs):
         raise ambiguous(name, runs)
     if column == CLEAN:
-        return np.mean([RunRecords.of(run).clean["scores"] for run in runs], 0), set()
+        return np.array([RunRecords.of(run).clean["scores"] for run in runs]), set()
     scores, met = [], []
     for run in runs:
-        columns = pooled(families.records(run))
+        columns = families.pooled(run)
         require(bool(columns), f"{run.name} has met no attack yet. Run one, or compare --column clean.")
         if column != WORST and column not in columns:
             raise unknown(f"column of {run.name}", column, [WORST, CLEAN, *columns])
         columns = columns if column == WORST else {column: columns[column]}
         scores.append(worst_scores(flattened(columns)))
-        met.append({f"{key} (version {result['version']})" for key, group in columns.items() for result in group})
-    return np.mean(scores, 0), set.intersection(*met)
+        attacks = {key: group for key, group in columns.items() if key != ON_RECORD}
+        met.append({f"{key} (version {result['version']})" for key, group in attacks.items() for result in group})
+    return np.array(scores), set.intersection(*met)

@@ -1,13 +1,14 @@
 """Find the runs that a user means by a folder, a run's name, or a defense's name."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 
 from advbench.base.errors import InputError, unknown
 from advbench.base.numbers import format_eps
 from advbench.results.run_folder import RunFolder
-from advbench.results.run_records import RunRecords, checked_record
-from advbench.results.worst_case import family_of
+from advbench.results.run_records import RunRecords, checked_record, records_that_count
+from advbench.results.worst_case import Columns, family_of, flattened, pooled
 
 
 def out_of(run: RunFolder) -> Path | None:
@@ -47,20 +48,26 @@ def find_run(name: str | Path, out: Path, *, withdrawn: bool = False) -> RunFold
 
 
 class Families:
-    """Each run's family: itself, and the listed runs beside it that attack the same model, images and threat."""
+    """Each run's family: itself, and the runs beside it that attack the same model under the same kind of threat."""
 
     def __init__(self) -> None:
         self._by_out: dict[Path, dict[str, list[RunFolder]]] = {}
+        self._read = lru_cache(256)(records_that_count)
 
-    def runs(self, run: RunFolder) -> list[RunFolder]:
-        if (out := out_of(run)) is None:
-            return [run]
-        if out not in self._by_out:
+    def records(self, run: RunFolder) -> tuple[RunRecords, list[RunRecords]]:
+        """The run's own, and its whole family's."""
+        if (out := out_of(run)) and out not in self._by_out:
             self._by_out[out] = {}
             for other in RunFolder.all_in(out):
-                if not other.withdrawal_path.exists():
-                    self._by_out[out].setdefault(family_of(other), []).append(other)
-        return sorted({run, *self._by_out[out].get(family_of(run), [])}, key=lambda each: each.name)
+                self._by_out[out].setdefault(family_of(other), []).append(other)
+        relatives = self._by_out[out].get(family_of(run), []) if out else []
+        own = self._read(run) or RunRecords.of(run)
+        others = filter(None, (self._read(other) for other in relatives if other != run))
+        return own, sorted([own, *others], key=lambda each: each.run.name)
 
-    def records(self, run: RunFolder) -> list[RunRecords]:
-        return [RunRecords.of(each) for each in self.runs(run)]
+    def pooled(self, run: RunFolder) -> Columns:
+        return pooled(*self.records(run))
+
+    def runs(self, run: RunFolder) -> list[RunFolder]:
+        """Those that its rows rest on."""
+        return sorted({run, *(result["run"] for result in flattened(self.pooled(run)))}, key=lambda each: each.name)

@@ -19,6 +19,8 @@ def withdraw(row: str | Path, out: str | Path = ".", *, reason: str = "", undo: 
     if undo:
         require(run.withdrawal_path.exists(), f"{run.name} is not withdrawn.")
         run.withdrawal_path.unlink()
+        # It was asked for, so the command that replaced it must not do so again.
+        run.add_provenance(origins=sorted({*run.provenance().get("origins", []), "kept"}))
     else:
         write_record(run.withdrawal_path, {"reason": reason, "created": now()})
     update_all_boards(home, also=[board_name(record["dataset"], record["norm"], record["eps"])])

@@ -19,9 +19,9 @@ from advbench.base.sources import code_of, files_behind, namespace_of
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
-def code_digest(*things: Any) -> str:
+def code_digest(*things: Any, installed: bool = True) -> str:
     """A digest of the code behind these classes, functions or modules. Comments, docstrings and layout do not count."""
-    texts = sorted(map(code_of, files_behind(*things)))
+    texts = sorted(map(code_of, files_behind(*things, installed=installed)))
     return digest(texts, sorted(digest(values) for thing in things if (values := _bound_values(thing))))
 
 
@@ -52,7 +52,7 @@ def _described_model(model: nn.Module, seen: set[int]) -> list[Any]:
     held = [value for kind in kinds for value in namespace_of(kind).values() if isinstance(value, nn.Module | Tensor)]
     return [
         tensor_digest(model.state_dict() | dict(model.named_buffers())),
-        code_digest(*kinds),
+        code_digest(*kinds, installed=False),
         [(path, type(module).__name__, _described(_attributes(module), seen)) for path, module in modules.items()],
         _described([value for value in held if id(value) not in seen], seen),
     ]

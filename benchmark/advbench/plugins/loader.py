@@ -17,7 +17,8 @@ class LoadedModel:
     """`module` takes images in [0, 1]. `name` goes on the board.
 
     `code` lists functions that shape the model but are not among its classes, so that editing them is noticed.
-    `weights_into` is the submodule that `--weights` fills, if not the whole.
+    `weights_into` is the submodule that `--weights` fills, if not the whole. `normalises` is true if the loader has
+    put the model's normalisation inside it, so that `--normalize` would be a second one.
     """
 
     module: nn.Module
@@ -26,6 +27,7 @@ class LoadedModel:
     code: Sequence[Any] = ()
     preprocessing: Preprocessing | None = None
     weights_into: nn.Module | None = None
+    normalises: bool = False
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,7 @@ class Registry:
                 self.configured(kind, owner, grouped)
         return grouped
 
-    def searches(self, suite: str, attacks: Sequence[str | Attack], settings: Settings) -> dict[str, Search]:
+    def searches(self, suite: str, attacks: Sequence[Any], settings: Settings) -> dict[str, Search]:
         """The search behind each column: the named attacks if there are any, else the suite's."""
         if not attacks:
             return {name: self._search(spec, settings) for name, spec in self.get("suites", suite).columns.items()}
@@ -182,7 +182,7 @@ class Registry:
             spec.name if isinstance(spec, Attack) else spec: Search(spec)
             if isinstance(spec, Attack)
             else self._search(spec, settings)
-            for spec in attacks
+            for spec in (each() if isinstance(each, type) else each for each in attacks)
         }
 
     def _search(self, spec: str, settings: Settings) -> Search:

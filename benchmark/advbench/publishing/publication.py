@@ -12,6 +12,7 @@ from advbench.evidence.archive import pack
 from advbench.leaderboard.board_file import board_text, read_board
 from advbench.leaderboard.boards import board_files
 from advbench.leaderboard.lookup import Families
+from advbench.publishing.credits import Credits
 from advbench.publishing.folder import Content, replace_contents
 from advbench.publishing.formats import latex, markdown, robustbench
 from advbench.publishing.standings import Board, boards_of
@@ -57,7 +58,10 @@ def publish(
     paths = [path for source in named or [out] for path in _board_paths(Path(source).expanduser())]
     homes = list(dict.fromkeys([*(path.resolve().parent.parent for path in paths), Path(out).resolve()]))
     rows = [row for path in paths for row in read_board(path)]
-    boards = boards_of(row for row in rows if not _is_withdrawn(row, homes))
+    credits = Credits(homes)
+    boards = boards_of((row for row in rows if not _is_withdrawn(row, homes)), credits)
+    if not named:
+        credits.report_unused([row for board in boards for row in board.rows])
     require(bool(boards), f"There is no row to publish in {', '.join(map(str, paths))}. Add one with `advbench run`.")
     runs = _runs_at_hand(boards, homes)
     folder = Path(out) / "site" if to is None else Path(to).expanduser()

@@ -12,15 +12,18 @@ from advbench.base.errors import InputError
 from advbench.base.numbers import format_eps
 from advbench.leaderboard.boards import board_of
 from advbench.leaderboard.versions import mark_versions
+from advbench.publishing.credits import Credit, Credits
 from advbench.results.flags import meaning
 from advbench.results.schema import (
     DISPUTE,
+    ON_RECORD,
     OVERALL,
     UNRELIABLE,
     Row,
     attack_columns,
     attacks_met,
     grouped,
+    method_of,
     without_folders,
 )
 from advbench.results.statistics import interval_over_seeds, places
@@ -47,6 +50,7 @@ class Entry:
     rows: list[Row]
     apart: str = ""
     """What tells it from another entry of the same description."""
+    credit: Credit = field(default_factory=Credit)
     best_place: int = 1
     worst_place: int = 1
     _figures: dict[str, Figure | None] = field(default_factory=dict)
@@ -57,7 +61,8 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return " ".join(filter(None, [self.first["defense"], self.first["options"], self.apart]))
+        named = [self.credit.title] if self.credit.title else [self.first["defense"], self.first["options"]]
+        return " ".join(filter(None, [*named, self.apart]))
 
     @property
     def is_ranked(self) -> bool:
@@ -148,6 +153,8 @@ class Table:
             notes.append("A rank such as 1–3 is a tie: the differences within it are no larger than the noise.")
         if self.has_seeds:
             notes.append("Several seeds are shown as mean ± standard deviation.")
+        if ON_RECORD in self.attacks:
+            notes.append(f"The column {ON_RECORD} has breaks that other attacks on the same weights found.")
         if not self.attacked_alike:
             notes.append("Not every row met every attack, and more attacks can only lower the worst case.")
         return notes
@@ -159,11 +166,13 @@ def _entries(rows: Sequence[Row]) -> list[Entry]:
 
     entries = []
     for group in grouped(sorted(rows, key=lambda row: (row["seed"], row["run"])), description):
-        if len({row["seed"] for row in group}) == len(group):
-            entries.append(Entry(group))
-        else:
-            # A seed that comes twice means different models under one name, such as two people's. They have no mean.
-            entries += [Entry([row], f"({row['run'][-12:]})") for row in group]
+        methods = grouped(group, method_of)
+        for seeds in methods:
+            if len({row["seed"] for row in seeds}) < len(seeds):
+                # A seed that comes twice means different models under one name. They have no mean.
+                entries += [Entry([row], f"({row['run'][-12:]})") for row in seeds]
+            else:
+                entries.append(Entry(seeds, f"({seeds[0]['run'][-12:]})" if len(methods) > 1 else ""))
     return entries
 
 
@@ -173,7 +182,7 @@ def _attacks(row: Row) -> frozenset[str]:
 
 
 class Board:
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[Row], credits: Credits) -> None:
         self.rows, first = _marked(rows), rows[0]
         self.name, self.suite, self.dataset = board_of(first), first["suite"], first["dataset"]
         self.setting = f"{self.dataset}, {threat_of(first)}"
@@ -183,9 +192,11 @@ class Board:
         alike.sort(key=lambda group: (-group[0]["n"], -len(group), group[0]["images"]))
         sizes = Counter(group[0]["n"] for group in alike)
         self.tables = [Table(group, mark_images=sizes[group[0]["n"]] > 1) for group in alike]
+        for entry in (entry for table in self.tables for entry in table.entries):
+            entry.credit = credits.of(entry.first | {"options": without_folders(entry.first["options"])})
         # Only now, since two folders' files of one name are different models.
         for row in self.rows:
-            row.update({name: without_folders(row[name]) for name in ("options", "recipe")})
+            row.update({name: without_folders(row[name]) for name in ("options", "recipe", "attack_options")})
 
 
 def _marked(rows: Sequence[Row]) -> list[Row]:
@@ -200,7 +211,7 @@ def _prominence(rows: Sequence[Row]) -> tuple[bool, int, int, float, str]:
     return rows[0]["suite"] != OVERALL, -len(rows), trained_elsewhere, -rows[0]["eps"], board_of(rows[0])
 
 
-def boards_of(rows: Iterable[Row]) -> list[Board]:
+def boards_of(rows: Iterable[Row], credits: Credits) -> list[Board]:
     """Overall boards come first, and among them the one with the most rows."""
     copies = grouped(rows, lambda row: (board_of(row), row["run"], row["defense"], row["options"], _attacks(row)))
     for first, *others in copies:
@@ -211,7 +222,7 @@ def boards_of(rows: Iterable[Row]) -> list[Board]:
             )
     alike = grouped((copy[0] for copy in copies), lambda row: (row["dataset"], row["norm"], row["eps"], row["suite"]))
     alike.sort(key=_prominence)
-    boards, taken = [Board(group) for group in alike], Counter[str]()
+    boards, taken = [Board(group, credits) for group in alike], Counter[str]()
     for board in boards:
         taken[board.name.lower()] += 1
         board.name += f"-{count}" if (count := taken[board.name.lower()]) > 1 else ""

@@ -57,6 +57,41 @@ class RunFolder:
     def withdrawal_path(self) -> Path:
         return self.path / "withdrawn.json"
 
+    @property
+    def is_listed(self) -> bool:
+        return not self.withdrawal_path.exists()
+
+    @property
+    def merge_path(self) -> Path:
+        return self.path / "merged.json"
+
+    @property
+    def counts(self) -> bool:
+        """Whether its breaks count for other rows. Only a stranger's run that was withdrawn here is not believed."""
+        return self.is_listed or not self.merge_path.exists() or bool(read_record(self.merge_path).get("counts"))
+
+    @property
+    def provenance_path(self) -> Path:
+        return self.path / "provenance.json"
+
+    def provenance(self) -> dict[str, Any]:
+        """The `method` that last led to this model, and the `origins` of the commands that ran it."""
+        return read_record(self.provenance_path) if self.provenance_path.exists() else {}
+
+    @property
+    def shared_model_key(self) -> str:
+        """Other code that proved to give the same outputs has the same one."""
+        return str(self.provenance().get("model") or self.record["model_key"])
+
+    def add_provenance(self, **fields: Any) -> None:
+        with self.locked("provenance"):
+            if (known := self.provenance()) | fields != known:
+                write_record(self.provenance_path, known | fields)
+
+    def mark(self, work: str) -> Path:
+        """An empty file that says some check need not be repeated. Deleting it only costs time."""
+        return self.path.parent / ".locks" / f"{self.name}.{work}.done"
+
     def result_path(self, result: str) -> Path:
         return self.path / "results" / f"{result}.json"
 

@@ -55,14 +55,36 @@ class RunRecords(NamedTuple):
 
     def is_tuned(self, result: Result) -> bool:
         """Whether the attack ran with options other than its defaults."""
+        if "tuned" in result:
+            return bool(result["tuned"])
         users = (suite for suite in self.suites.values() if result["name"] in suite["columns"].values())
-        return any(str(option).startswith(f"{result['attack']}.") for suite in users for option in suite["options"])
+        options = (str(option).partition("=")[0].rpartition(".") for suite in users for option in suite["options"])
+        return any(owner == result["attack"] and name != "surrogate" for owner, _, name in options)
+
+
+def records_that_count(run: RunFolder) -> RunRecords | None:
+    """A damaged run that has been withdrawn stops nothing."""
+    try:
+        return RunRecords.of(run) if run.counts else None
+    except InputError:
+        if run.is_listed:
+            raise
+        return None
 
 
 def _check_types(record: Mapping[str, Any], types: Mapping[str, Any], where: Any) -> None:
     for name, kind in types.items():
         if not isinstance(record.get(name, ...), kind):
             raise InputError(f"{where} is damaged: its {name!r} is missing or of the wrong type. Restore or delete it.")
+
+
+def same_images(clean: Result, keys: str) -> np.ndarray:
+    """For the first images that both have, whether a run's is the one with the same place among these keys."""
+    known = [
+        np.frombuffer(str(each).encode()[: len(str(each)) // 8 * 8], "S8") for each in (clean.get("keys", ""), keys)
+    ]
+    count = min(map(len, known))
+    return known[0][:count] == known[1][:count]
 
 
 def checked_record(run: RunFolder) -> dict[str, Any]:
@@ -73,7 +95,7 @@ def checked_record(run: RunFolder) -> dict[str, Any]:
 
 
 def _per_image(result: Result, count: int, where: Any) -> dict[str, np.ndarray]:
-    names = ("scores", "predictions", *(["selection"] if is_random(result) else []))
+    names = ("scores", "predictions", *(name for name in ("selection", "sizes") if result.get(name) is not None))
     try:
         arrays = {name: np.array(result[name], dtype=int if name == "predictions" else float) for name in names}
     except (TypeError, ValueError, OverflowError):

@@ -7,16 +7,23 @@ from typing import Any
 LEADING = ("defense", "options", "arch", "parameters", "recipe", "dataset", "norm", "eps", "seed", "n", "clean")
 TRAILING = (
     *("worst", "worst_low", "worst_high", "flags", "passes", "train_seconds", "attack_seconds", "run"),
-    *("suite", "versions", "images", "model_key"),
+    *("suite", "versions", "images", "model_key", "method", "attack_options"),
 )
+MEASURES = ("worst_class", "refused")
+"""Percentages that are no attack's. A board has these columns only where they apply."""
+ATTACKS_COLUMN = "attacks"
+"""In a board's file, it tells the attacks' columns from the user's own."""
 VERSION_COLUMN = "format_version"
 OVERALL = ""
 DISPUTE = "dispute"
 """The column of images that somebody brought to `judge`."""
+ON_RECORD = "on_record"
+"""The column of breaks that the row's own attacks missed, and other attacks on the same weights found."""
+BROUGHT = (ON_RECORD, DISPUTE)
 UNRELIABLE = "unreliable"
 """The flag of a figure that is only an upper bound, and has no rank."""
 Row = dict[str, Any]
-_FIXED = frozenset((*LEADING, *TRAILING, VERSION_COLUMN))
+_FIXED = frozenset((*LEADING, *TRAILING, *MEASURES, ATTACKS_COLUMN, VERSION_COLUMN))
 
 
 def attack_columns(rows: Iterable[Row]) -> list[str]:
@@ -24,7 +31,7 @@ def attack_columns(rows: Iterable[Row]) -> list[str]:
 
 
 def attacks_met(row: Row) -> list[str]:
-    return [name for name, value in row.items() if name not in _FIXED and value is not None]
+    return [name for name, value in row.items() if name not in _FIXED and name not in BROUGHT and value is not None]
 
 
 def attack_column(name: str) -> str:
@@ -49,6 +56,11 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Ro
     for row in rows:
         groups.setdefault(key(row), []).append(row)
     return list(groups.values())
+
+
+def method_of(row: Mapping[str, Any]) -> str:
+    """Only rows that agree in this are seeds of one thing. A model that was brought, with no recipe, is its own."""
+    return str(row.get("method") or ("" if row["recipe"] else row["model_key"]))
 
 
 def is_unreliable(row: Mapping[str, Any]) -> bool:

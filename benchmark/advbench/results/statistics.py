@@ -30,6 +30,12 @@ def _clopper_pearson(right: float, wrong: float, confidence: float) -> tuple[flo
     return float(low), float(high)
 
 
+def by_class(scores: ArrayLike, labels: ArrayLike) -> dict[int, float]:
+    """The mean score of each class that has images."""
+    present, places, counts = np.unique(np.asarray(labels), return_inverse=True, return_counts=True)
+    return dict(zip(present.tolist(), (np.bincount(places, np.asarray(scores)) / counts).tolist(), strict=True))
+
+
 def worst_choice(scores: Sequence[ArrayLike], selections: Sequence[ArrayLike]) -> np.ndarray:
     """For each image, which of several attacks did best.
 
@@ -83,6 +89,25 @@ def paired_interval(differences: ArrayLike) -> tuple[float, float]:
     values = np.append(np.asarray(differences, dtype=float), [-1, 1])
     centre, reach = float(values.mean()), _Z_95 * float(values.std()) / math.sqrt(len(values))
     return max(-1.0, centre - reach), min(1.0, centre + reach)
+
+
+def welch_over_seeds(a: np.ndarray, b: np.ndarray) -> tuple[float, float, float]:
+    """The 95% interval and the p-value of the difference between two methods, each given as seeds × images.
+
+    Welch's test between the seeds' accuracies, with the noise of the paired images added. A side with one seed is taken
+    to vary as the other does.
+    """
+    from scipy.special import stdtr, stdtrit
+
+    differences = a.mean(0) - b.mean(0)
+    spreads = [(float(side.mean(1).var(ddof=1)), len(side)) for side in (a, b) if len(side) > 1]
+    parts = [(spread * (1 / seeds + (len(spreads) == 1)), seeds - 1) for spread, seeds in spreads]
+    padded = np.append(differences, [-1, 1])
+    parts.append((float(padded.var()) / len(padded), len(padded) - 1))
+    variance, mean = sum(part for part, _ in parts), float(differences.mean())
+    freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)
+    reach = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+    return max(-1, mean - reach), min(1, mean + reach), 2 * float(stdtr(freedom, -abs(mean) / math.sqrt(variance)))
 
 
 def sign_flip_test(differences: ArrayLike) -> float:

@@ -1,14 +1,20 @@
 """One attack's result in a run's folder: a file for each chunk, and a record once they are all there."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from advbench.base.storage import read_tensor_record, read_tensors, write_record, write_tensors
+import torch
+from torch import Tensor
+
+from advbench.base.errors import InputError
+from advbench.base.storage import opened_tensors, read_tensor_record, write_record, write_tensors
+from advbench.data.image_set import ImageSet, as_floats
 from advbench.evaluation.chunks import Outcome
 from advbench.evaluation.judge import Verdicts
 from advbench.results.run_files import checksum
 from advbench.results.run_folder import RunFolder, now
+from advbench.results.stored_images import Changes, stored_images
 
 
 @dataclass(frozen=True)
@@ -23,18 +29,51 @@ class StoredResult:
         record = read_tensor_record(path)
         return [frozenset(flags) for flags in (*record["earlier_flags"], record["flags"])]
 
-    def read(self, rows: range, *, images: bool = True) -> Outcome | None:
-        """A chunk, if it is done. Without `images`, its verdicts hold an empty tensor in their place."""
+    def read(self, rows: range, originals: Tensor | None = None) -> Outcome | None:
+        """A chunk, if it is done. Without its `originals`, the verdicts hold an empty tensor in place of images."""
         if not (path := self.run.chunk_path(self.name, rows.start)).exists():
             return None
-        tensors, record = read_tensors(path, without="" if images else "images")
-        verdicts = Verdicts(**{"images": tensors["scores"][:0], **tensors})
-        return Outcome(verdicts, frozenset(record["flags"]), record["passes"], record["seconds"])
+        with opened_tensors(path) as (file, record):
+            columns = [file.get_tensor(name) for name in Verdicts._fields[1:]]
+        images = columns[0][:0] if originals is None else torch.from_numpy(stored_images(path, originals.cpu().numpy()))
+        return Outcome(Verdicts(images, *columns), frozenset(record["flags"]), record["passes"], record["seconds"])
 
-    def write(self, rows: range, outcome: Outcome, earlier: Sequence[frozenset[str]] = ()) -> None:
+    def chunks(self, count: int) -> Iterator[range]:
+        """The rows of each chunk in turn, up to the first `count` images."""
+        start = 0
+        while start < count:
+            if (chunk := self.read(range(start, count))) is None or not len(chunk.verdicts.scores):
+                path = self.run.chunk_path(self.name, start)
+                raise InputError(f"{path} is missing or empty, so the images from {start} on are not on record.")
+            yield range(start, start := min(count, start + len(chunk.verdicts.scores)))
+
+    def images(self, rows: range, test_set: ImageSet) -> Tensor:
+        """Those of the chunk that starts where `rows` do."""
+        path = self.run.chunk_path(self.name, rows.start)
+        return torch.from_numpy(stored_images(path, test_set.batch(rows)[0].cpu().numpy()))
+
+    def write(
+        self, rows: range, outcome: Outcome, changes: Changes | None = None, earlier: Sequence[frozenset[str]] = ()
+    ) -> None:
+        """Without `changes`, the images are kept whole."""
         record = {"flags": sorted(outcome.flags), "passes": outcome.passes, "seconds": outcome.seconds}
+        tensors = outcome.verdicts._asdict()
+        if changes:
+            del tensors["images"]
+            tensors |= {name: torch.from_numpy(values) for name, values in changes.packed().items()}
+        elif torch.equal(as_floats(pixels := (tensors["images"] * 255).round().byte()), tensors["images"]):
+            tensors["images"] = pixels
         rounds = {"earlier_flags": [sorted(flags) for flags in earlier]}
-        write_tensors(self.run.chunk_path(self.name, rows.start), outcome.verdicts._asdict(), record | rounds)
+        write_tensors(self.run.chunk_path(self.name, rows.start), tensors, record | rounds)
+
+    def _sizes(self) -> list[float] | None:
+        sizes: list[float] = []
+        for path in self.run.chunk_paths(self.name):
+            with opened_tensors(path) as (file, _):
+                if "sizes" not in list(file.keys()):
+                    return None
+                sizes += file.get_tensor("sizes").tolist()
+        return [float(f"{size:.7g}") or 0 for size in sizes]
 
     def finish(self, description: dict[str, Any], whole: Outcome) -> None:
         verdicts = whole.verdicts
@@ -48,6 +87,7 @@ class StoredResult:
             # A deterministic model's scores already order its candidates.
             "selection": verdicts.selection.round(decimals=7).tolist() if "randomized" in whole.flags else None,
             "predictions": verdicts.predictions.tolist(),
+            "sizes": self._sizes(),
             "checksums": {path.name: checksum(path) for path in self.run.chunk_paths(self.name)},
         }
         write_record(self.run.result_path(self.name), record)

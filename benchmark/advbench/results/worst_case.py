@@ -1,33 +1,99 @@
 """The worst case, image by image, over every attack on one model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from advbench.results.run_folder import RunFolder
-from advbench.results.run_records import Result, RunRecords, checked_record, is_random
-from advbench.results.schema import attack_column
+from advbench.results.run_records import Result, RunRecords, checked_record, is_random, same_images
+from advbench.results.schema import BROUGHT, DISPUTE, ON_RECORD, attack_column
 from advbench.results.statistics import worst_choice
+
+Columns = dict[str, list[Result]]
 
 
 def family_of(run: RunFolder) -> str:
-    """Runs of one family attack the same model on the same images and threat, so a break in one holds in all."""
+    """Runs of one family attack one model under one kind of threat, so a break in one holds in all that admit it."""
     record = checked_record(run)
-    parts = [record["model_key"], record["images"], record["dataset"], record["norm"], float(record["eps"])]
-    return repr([*parts, record["judge"].get("version"), record.get("threat_key")])
+    return repr(
+        [
+            run.shared_model_key,
+            record["norm"],
+            record["judge"].get("version"),
+            record.get("threat_key"),
+            record.get("goal") or {},
+        ]
+    )
+
+
+def is_same_test(first: RunFolder, second: RunFolder) -> bool:
+    return all(first.record[name] == second.record[name] for name in ("images", "dataset", "eps"))
+
+
+def twins_of(own: RunRecords, family: Iterable[RunRecords]) -> list[RunRecords]:
+    """The run, and the listed ones that differ from it only in seed or name."""
+    return [each for each in family if each.run == own.run or (each.run.is_listed and is_same_test(each.run, own.run))]
 
 
 def column_of(result: Result) -> str:
     return attack_column(f"{result['attack']}@{result['view']}" if result["view"] else result["attack"])
 
 
-def pooled(family: Iterable[RunRecords]) -> dict[str, list[Result]]:
-    """Every attack on record for a family, by column."""
-    columns: dict[str, list[Result]] = {}
-    for records in family:
-        for result in records.attacks.values():
-            columns.setdefault(column_of(result), []).append(result)
+def by_column(results: Iterable[Result]) -> Columns:
+    columns: Columns = {}
+    for result in results:
+        columns.setdefault(column_of(result), []).append(result)
     return dict(sorted(columns.items()))
+
+
+def pooled(own: RunRecords, family: Sequence[RunRecords]) -> Columns:
+    """Every attack on record that counts for a run, by column."""
+    twins = {each.run: each for each in twins_of(own, family)}
+    results = [result for each in twins.values() for result in each.attacks.values()]
+    carried = [result for each in family if each.run not in twins for result in _carried(each, own)]
+    attacks = by_column(result for result in results if result["attack"] not in BROUGHT)
+    return with_other_breaks(attacks, [*results, *carried], own.clean)
+
+
+def with_other_breaks(columns: Columns, results: Iterable[Result], clean: Result) -> Columns:
+    """Those results that add something join these columns as ON_RECORD. A dispute stays on show regardless."""
+    present = flattened(columns)
+    known = {id(result) for result in present}
+    others = [result for result in results if id(result) not in known]
+    if not others:
+        return columns
+    disputes = [result for result in others if result["attack"] == DISPUTE]
+    lowest = np.min([_order(result) for result in (clean, *present, *disputes)], 0)
+    adding = [result for result in others if (_order(result) < lowest).any()]
+    return columns | {name: group for name, group in ((ON_RECORD, adding), (DISPUTE, disputes)) if group}
+
+
+def _carried(source: RunRecords, own: RunRecords) -> Iterator[Result]:
+    """Another run's results as this one sees them: clean, but for the images that it has too and that it admits."""
+    theirs, ours = source.run.record, own.run.record
+    count = min(theirs["n"], ours["n"])
+    shared = (
+        np.ones(count, bool)
+        if theirs["images"] == ours["images"]
+        else same_images(source.clean, own.clean.get("keys", ""))
+    )
+    if len(shared) != count:
+        return
+    shared &= np.equal(theirs["labels"][:count], ours["labels"][:count])
+    for result in source.attacks.values():
+        sizes = np.minimum(np.inf if result.get("sizes") is None else result["sizes"][:count], theirs["eps"])
+        # The slack is the rounding of float32 pixels.
+        rows = np.flatnonzero(shared & (sizes > 0) & (sizes <= ours["eps"] * (1 + 2e-6) + 1.2e-7))
+        if is_random(result) == is_random(own.clean) and (_order(result)[rows] < _order(own.clean)[rows]).any():
+            names = ("scores", "predictions", *(["selection"] if is_random(result) else []))
+            arrays = {name: own.clean[name].copy() for name in names}
+            for name, values in arrays.items():
+                values[rows] = result[name][rows]
+            yield {**result, **arrays, "sizes": None}
+
+
+def _order(result: Result) -> np.ndarray:
+    return np.asarray(result["selection" if is_random(result) else "scores"])
 
 
 def flattened(columns: Mapping[str, Sequence[Result]]) -> list[Result]:
@@ -36,8 +102,7 @@ def flattened(columns: Mapping[str, Sequence[Result]]) -> list[Result]:
 
 def chosen_results(results: Sequence[Result]) -> np.ndarray:
     """For each image, the place of the result that did best on it. Every result already covers the clean image."""
-    scores = [result["scores"] for result in results]
-    return worst_choice(scores, [result["selection" if is_random(result) else "scores"] for result in results])
+    return worst_choice([result["scores"] for result in results], [*map(_order, results)])
 
 
 def worst_scores(results: Sequence[Result]) -> np.ndarray:

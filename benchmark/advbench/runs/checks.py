@@ -68,7 +68,7 @@ def _check_model(experiment: Experiment) -> Evaluator:
         return experiment.check()
     experiment.training.check()
     _check_cache(experiment.training)
-    experiment.training.recover(Path(experiment.request.out).expanduser())
+    experiment.training.recover()
     test_set = experiment.test_set
     if not is_trained(experiment.training.folder):
         test_set.check_readable()

@@ -16,7 +16,7 @@ from advbench.results.run_folder import RunFolder
 from advbench.results.stored_result import StoredResult
 from advbench.runs.driver import Rounds, sweep
 from advbench.runs.experiment import Experiment
-from advbench.runs.superseding import supersede_others
+from advbench.runs.superseding import origin_of, supersede_others
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def complete(experiment: Experiment, outline: Outline, attack: Callable[[Job], N
         "command": experiment.explicit_request.command(),
     }
     folder.write_suite(name, record)
-    supersede_others(folder)
+    supersede_others(folder, origin_of(experiment))
     return name
 
 
@@ -74,5 +74,5 @@ def _complete_result(
         attack(Job(column, pending.result, flags, rounds))
 
     stored = StoredResult(folder, pending.result)
-    chunks = sweep(experiment.searches[column].attack, experiment.test_set, stored, work)
-    stored.finish(pending.description, merged([*filter(None, (stored.read(rows, images=False) for rows in chunks))]))
+    chunks = sweep(experiment.searches[column].attack, experiment.test_set, stored.rounds, work)
+    stored.finish(pending.description, merged([*filter(None, map(stored.read, chunks))]))

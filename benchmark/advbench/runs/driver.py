@@ -28,9 +28,12 @@ class Store(Protocol):
 
 
 def sweep(
-    attack: Attack, test_set: ImageSet, store: Store, work: Callable[[frozenset[str], Rounds], None]
+    attack: Attack,
+    test_set: ImageSet,
+    rounds_of: Callable[[range], list[frozenset[str]]],
+    work: Callable[[frozenset[str], Rounds], None],
 ) -> list[range]:
-    """Have `work(flags, rounds)` fill the store, and return the chunks. This calls no model, so a cluster may work.
+    """Have `work(flags, rounds)` fill a store, and return the chunks. This calls no model, so a cluster may work.
 
     What an escalating attack finds in one chunk is true of the model, so chunks that lacked it are attacked again.
     """
@@ -39,10 +42,10 @@ def sweep(
 
     def solve(wanted: Sequence[range]) -> None:
         # Stored rounds are replayed one by one, so a resumed sweep takes the very path of an unbroken one.
-        if missing := {rows: done[rows] for rows in wanted if len(store.rounds(rows)) <= done[rows]}:
+        if missing := {rows: done[rows] for rows in wanted if len(rounds_of(rows)) <= done[rows]}:
             work(frozenset().union(*found.values()), missing)
         for rows in wanted:
-            require(len(rounds := store.rounds(rows)) > done[rows], "A finished chunk is missing. Run this again.")
+            require(len(rounds := rounds_of(rows)) > done[rows], "A finished chunk is missing. Run this again.")
             found[rows] = rounds[done[rows]]
         done.update(wanted)
 

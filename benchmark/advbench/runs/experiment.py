@@ -1,9 +1,9 @@
 """One model and one seed, with the images and attacks that they are to meet."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,12 +20,13 @@ from advbench.models.fingerprint import code_digest
 from advbench.models.guard import in_eval_mode
 from advbench.plugins.registry import CONFIGURABLE_KINDS
 from advbench.plugins.versions import edits_of
-from advbench.runs.behaviour import behaviour_key
+from advbench.runs.behaviour import Behaviour, behaviour_of
 from advbench.runs.model_cache import CachedTraining
-from advbench.runs.model_under_test import ModelUnderTest, open_model, open_trained
+from advbench.runs.model_under_test import ModelSpec, ModelUnderTest, open_model, open_trained
 from advbench.runs.request import Request, split_list, split_setting
 from advbench.runs.trainings import defense_training, surrogate_training
 from advbench.runs.workspace import Workspace
+from advbench.threats.goal import goal_from
 from advbench.threats.threat import Threat
 from advbench.training.defense import Defense
 
@@ -47,6 +48,7 @@ class Experiment:
         self.suite = CUSTOM_SUITE if request.attack else request.suite or DEFAULT_SUITE
         self.searches: dict[str, Search] = self.registry.searches(self.suite, split_list(request.attack), self.settings)
         self.threats = sorted({self._threat(eps) for eps in split_list(request.eps) or [""]}, key=lambda each: each.eps)
+        self.goal = goal_from(request.reject_class)
         self._surrogate: Callable[[str], ModelUnderTest] = cache(self._open_surrogate)
 
     def _threat(self, eps: str) -> Threat:
@@ -57,7 +59,8 @@ class Experiment:
     @property
     def title(self) -> str:
         seed = [f"seed {self.seed}"] if self.seed else []
-        return " ".join(filter(None, [self.request.model, self.request.defense, *self.request.set, *seed]))
+        named = [self.request.name] if self.request.name else [self.request.model, self.request.defense]
+        return " ".join(filter(None, [*named, *self.request.set, *seed]))
 
     @cached_property
     def explicit_request(self) -> Request:
@@ -89,8 +92,8 @@ class Experiment:
         threat = self.threats[0] if only else self._threat(request.train_eps)
         return defense_training(self.workspace, request, self.title, kind, threat, self.settings, self._recipe_settings)
 
-    def _open(self, spec: str, weights: str = "") -> ModelUnderTest:
-        return open_model(spec, weights, self.dataset.name, self.threats[-1], self.registry)
+    def _open(self, given: ModelSpec, arch: str = "") -> ModelUnderTest:
+        return open_model(given, self.dataset.name, self.threats[-1], self.registry, arch)
 
     def _trained(self, training: CachedTraining) -> ModelUnderTest:
         return open_trained(training.obtain(self.device, self.registry.all("observers")), self.registry)
@@ -99,18 +102,20 @@ class Experiment:
     def model(self) -> ModelUnderTest:
         """The model. This is where training happens, unless it is cached."""
         request = self.request
-        bare = self._open(request.model, request.weights) if request.model else self._trained(self.training)
+        bare = (
+            self._open(request.model_spec(request.model), request.arch)
+            if request.model
+            else self._trained(self.training)
+        )
         if not self.wrapper:
             return bare
         name = f"{bare.name}+{request.defense}" if request.model else request.defense
         return bare.within(self.wrapped(bare.module, bare.preprocessing), self.wrapper, name)
 
     @cached_property
-    def model_key(self) -> str:
-        """Runs with the same one are of the same model."""
-        return behaviour_key(
-            self.model, Path(self.request.out).expanduser(), cache(partial(self.evaluator, speedups=()))
-        )
+    def behaviour(self) -> Behaviour:
+        evaluator = cache(partial(self.evaluator, speedups=()))
+        return behaviour_of(self.model, self.workspace.out, self.goal.record, evaluator)
 
     def wrapped(self, model: nn.Module, preprocessing: Preprocessing | None = None) -> nn.Module:
         """A model inside this experiment's wrapper, if it has one."""
@@ -127,11 +132,15 @@ class Experiment:
         return self._surrogate(search.attack.surrogate) if search.attack.surrogate else None
 
     def _open_surrogate(self, arch: str) -> ModelUnderTest:
-        return self._trained(surrogate_training(self.workspace, arch)) if arch else self._open(self.request.surrogate)
+        return (
+            self._trained(surrogate_training(self.workspace, arch))
+            if arch
+            else self._open(ModelSpec(self.request.surrogate))
+        )
 
     @cached_property
     def _preprocessing(self) -> Preprocessing | None:
-        return self.model.preprocessing if self.request.model else None
+        return self.model.preprocessing if self.request.model else self.training.preprocessing
 
     @cached_property
     def test_set(self) -> ImageSet:
@@ -141,13 +150,16 @@ class Experiment:
         return whole.subset(torch.arange(n or min(self.workspace.default_n or len(whole), len(whole))))
 
     @cached_property
+    def training_set(self) -> ImageSet | None:
+        with suppress(InputError):
+            return self.workspace.split("train", self._preprocessing)
+        return None
+
+    @cached_property
     def held_out(self) -> ImageSet | None:
         """Images that are not scored: the training set, or failing that the rest of the test set."""
-        try:
-            return self.workspace.split("train", self._preprocessing)
-        except InputError:
-            whole, scored = self.workspace.split("test", self._preprocessing), len(self.test_set)
-            return whole.subset(torch.arange(scored, len(whole))) if scored < len(whole) else None
+        whole, scored = self.workspace.split("test", self._preprocessing), len(self.test_set)
+        return self.training_set or (whole.subset(torch.arange(scored, len(whole))) if scored < len(whole) else None)
 
     def evaluator(self, model: Any = None, images: ImageSet | None = None, **options: Any) -> Evaluator:
         """This experiment's model, or another, on its test images or on others."""
@@ -158,6 +170,7 @@ class Experiment:
             self.device,
             batch_size=self.request.batch_size,
             views=self.registry.all("views"),
+            goal=self.goal,
             held_out=lambda: self.held_out,
             **options,
         )

@@ -9,6 +9,8 @@ from advbench.base.storage import slug
 from advbench.evaluation.attack import Search
 from advbench.models.fingerprint import code_digest
 from advbench.plugins.versions import edits_of
+from advbench.results.run_folder import RunFolder
+from advbench.runs.behaviour import code_key_of
 from advbench.runs.experiment import Experiment
 from advbench.threats.threat import Threat
 
@@ -23,8 +25,8 @@ def describe_run(experiment: Experiment, threat: Threat) -> dict[str, Any]:
     if model.training.get("seed", experiment.seed) != experiment.seed:
         recipe.append(f"train_seed={model.training['seed']}")
     return {
-        "defense": model.name,
-        "options": " ".join(model.options),
+        "defense": experiment.request.name or model.name,
+        "options": " ".join([*model.options, *(f"{name}={value}" for name, value in experiment.goal.record.items())]),
         "arch": model.arch,
         "recipe": " ".join(recipe),
         "dataset": experiment.dataset.name,
@@ -34,7 +36,7 @@ def describe_run(experiment: Experiment, threat: Threat) -> dict[str, Any]:
     }
 
 
-def name_result(experiment: Experiment, run_key: str, search: Search, started_from: str | None) -> str:
+def name_result(experiment: Experiment, run: RunFolder, run_key: str, search: Search, started_from: str | None) -> str:
     """`started_from` names the result at a smaller radius whose images this one starts with."""
     attack, surrogate, modules = search.attack, experiment.surrogate(search), list(experiment.model.module.modules())
     views = [view for view in experiment.registry.all("views") if any(isinstance(each, view.of) for each in modules)]
@@ -44,6 +46,8 @@ def name_result(experiment: Experiment, run_key: str, search: Search, started_fr
         [search.name, attack.version, *edits_of(attack), option_values(attack)],
         [[(view.name, view.searched) for view in views], code_digest(*(view.build for view in views))],
         [surrogate and surrogate.key, held_out and held_out.digest, started_from],
+        # Edited code that gives the same outputs may have other gradients, so it is attacked again.
+        *{experiment.model.key} - {code_key_of(run)},
     )
     return f"{slug(search.name)}-{key[:12]}"
 

@@ -7,6 +7,7 @@ from itertools import product
 from advbench.base.errors import require
 from advbench.plugins.registry import Registry
 from advbench.runs.experiment import Experiment
+from advbench.runs.model_under_test import trained_folder
 from advbench.runs.request import Request, split_list, split_setting
 from advbench.runs.workspace import Workspace
 
@@ -15,6 +16,9 @@ def plan(request: Request, *, remote_gpus: bool = False) -> list[Experiment]:
     _refuse_nonsense(request)
     workspace = Workspace(request, remote_gpus=remote_gpus)
     defenses, seeds = _defenses(request, workspace.registry), _seeds(request)
+    require(not request.name or len(defenses) == 1, "--name names one defense or model. Run the others separately.")
+    taught = any(workspace.registry.get("defenses", name).needs_teacher for name in filter(None, defenses))
+    require(taught or not request.teacher, "--teacher has no effect, because no defense here has needs_teacher = True.")
     narrowed = [
         replace(request, defense=name, seed=seed, set=settings)
         for name in defenses
@@ -26,11 +30,21 @@ def plan(request: Request, *, remote_gpus: bool = False) -> list[Experiment]:
 
 def _refuse_nonsense(request: Request) -> None:
     require(bool(split_list(request.defense) or request.model), "Name something to evaluate: --defense or --model.")
-    require(bool(request.model or not request.weights), "--weights needs a --model to load them into.")
+    require(bool(request.model or request.init or not request.weights), "--weights needs a --model or an --init.")
+    require(bool(request.weights or not request.weights_key), "--weights-key chooses a part of a --weights file.")
+    require(bool(request.teacher or not request.teacher_weights), "--teacher-weights needs a --teacher.")
+    require(not request.name or bool(request.name.strip()), "--name cannot be blank.")
     require(not (request.suite and request.attack), "Give either --suite or --attack, not both.")
     require(bool(split_list(request.attack) or not request.attack), "--attack names no attack.")
     require(request.batch_size is None or request.batch_size >= 1, "--batch-size must be at least 1.")
-    for flag in ("arch", "recipe", "epochs", "train-eps"):
+    for flag in (
+        "recipe",
+        "epochs",
+        "train-eps",
+        "init",
+        "teacher",
+        *([] if trained_folder(request.model) else ["arch"]),
+    ):
         given = getattr(request, flag.replace("-", "_")) not in ("", None)
         require(not (request.model and given), f"A --model is already trained. Leave out --{flag}.")
 
@@ -39,7 +53,11 @@ def _defenses(request: Request, registry: Registry) -> list[str]:
     """`all` is every defense that trains, or with a --model every one that wraps."""
     names = split_list(request.defense)
     if names == ["all"]:
-        names = [kind.name for kind in registry.all("defenses") if kind.trains() != bool(request.model)]
+        names = [
+            kind.name
+            for kind in registry.all("defenses")
+            if kind.trains() != bool(request.model) and (request.teacher or not kind.needs_teacher)
+        ]
         require(bool(names), "--defense all finds no defense that applies. See `advbench list defenses`.")
     return [registry.get("defenses", name).name for name in names] or [""]
 

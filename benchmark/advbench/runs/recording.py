@@ -6,23 +6,28 @@ from dataclasses import asdict
 from functools import cache, cached_property
 from pathlib import Path
 
-from advbench.base.digests import digest, tensor_digest
+from advbench.base.digests import digest
 from advbench.base.hardware import describe_machine
 from advbench.base.options import option_values
+from advbench.base.progress import say
 from advbench.base.storage import read_record, slug, write_record
 from advbench.evaluation.attack import Search
 from advbench.evaluation.chunks import chunks_of, merged
 from advbench.evaluation.evaluator import Evaluator
 from advbench.evaluation.judge import JUDGE_VERSION, SCORING_DRAWS, SELECTION_DRAWS
 from advbench.evaluation.target import Target
+from advbench.models.fingerprint import code_digest
 from advbench.models.gradients import GRADIENT_FAULTS
 from advbench.plugins.versions import edits_of, version_of
 from advbench.results.run_folder import CLEAN, RunFolder, now
 from advbench.results.stored_result import StoredResult
+from advbench.runs.behaviour import image_keys
+from advbench.runs.compaction import OnDisk
 from advbench.runs.completion import Job, Outline, Pending
 from advbench.runs.driver import ChunkAttack
 from advbench.runs.experiment import Experiment
 from advbench.runs.keys import describe_run, name_result, search_options
+from advbench.runs.known_breaks import try_known_breaks
 from advbench.threats.threat import Threat
 from advbench.training.checkpoint import copy_trained
 
@@ -34,10 +39,10 @@ class Recording:
         self.experiment, self.threat, self.smaller, self.model = experiment, threat, smaller, experiment.model
         self.identity = describe_run(experiment, threat)
         self.key = digest(
-            self.identity, experiment.model_key, experiment.test_set.digest, JUDGE_VERSION, *edits_of(threat)
+            self.identity, experiment.behaviour.key, experiment.test_set.digest, JUDGE_VERSION, *edits_of(threat)
         )
-        out = Path(experiment.request.out).expanduser()
-        self.folder = RunFolder(out / "runs" / f"{slug(self.model.name)}-{self.key[:12]}")
+        self.out = Path(experiment.request.out).expanduser()
+        self.folder = RunFolder(self.out / "runs" / f"{slug(self.identity['defense'])}-{self.key[:12]}")
         self.result_name: Callable[[Search], str] = cache(self._result_name)
         self._surrogate: Callable[[Search], Target | None] = cache(self._surrogate_target)
 
@@ -55,7 +60,7 @@ class Recording:
 
     def _result_name(self, search: Search) -> str:
         started_from = self.smaller.result_name(search) if self.smaller else None
-        return name_result(self.experiment, self.key, search, started_from)
+        return name_result(self.experiment, self.folder, self.key, search, started_from)
 
     def _surrogate_target(self, search: Search) -> Target | None:
         surrogate = self.experiment.surrogate(search)
@@ -70,19 +75,38 @@ class Recording:
                 self._record_clean()
             if not self.folder.record_path.exists():
                 self._record_run()
+        self.folder.add_provenance(method=self._method(), model=self.experiment.behaviour.shared)
+        try_known_breaks(self.out, self.folder, self.threat, self.model.key, lambda: self.evaluator)
         searches = self.experiment.searches
         options = {option for search in searches.values() for option in search_options(self.experiment, search)}
         columns = {column: self._pending(search) for column, search in searches.items()}
         return Outline(self.folder.path, columns, sorted(options))
 
+    def _method(self) -> str:
+        """What the seeds of a line have in common. It is empty for a model that is a method of its own."""
+        experiment = self.experiment
+        trained = self.model.training.get("method") if experiment.request.model else experiment.training.method
+        return digest(trained, code_digest(*filter(None, [experiment.wrapper]))) if trained else ""
+
     def _record_clean(self) -> None:
-        test_set = self.experiment.test_set
-        chunks = [self.evaluator.clean(rows).without_images() for rows in chunks_of(test_set)]
+        test_set, chunks, keys = self.experiment.test_set, [], ""
+        for rows in chunks_of(test_set):
+            keys += image_keys((outcome := self.evaluator.clean(rows)).verdicts.images)
+            chunks.append(outcome.without_images())
         # A few originals, for a published page to show beside the adversarial images.
         shown = min(len(test_set), 64, max(8, 2**20 // math.prod(test_set.shape)))
         stored = StoredResult(self.folder, CLEAN)
         stored.write(range(shown), self.evaluator.clean(range(shown)))
-        stored.finish({"attack": CLEAN}, merged(chunks))
+        stored.finish({"attack": CLEAN, "keys": keys}, merged(chunks))
+
+    def _overlap(self) -> list[str]:
+        """The published data sets have had their check, and reading their training images takes seconds."""
+        experiment = self.experiment
+        if experiment.dataset.public or not (training_set := experiment.training_set):
+            return []
+        if repeats := experiment.test_set.repeats(training_set):
+            say(f"{repeats:,} of the {len(experiment.test_set):,} test images are in the training set too.")
+        return ["test-in-training"] * bool(repeats)
 
     def _record_run(self) -> None:
         experiment, model = self.experiment, self.model
@@ -91,12 +115,14 @@ class Recording:
             "created": now(),
             "parameters": sum(weight.numel() for weight in model.module.parameters()),
             "train_seconds": model.training.get("seconds"),
-            "flags": model.training.get("flags", []),
+            "flags": [*model.training.get("flags", []), *self._overlap()],
             "training_key": model.training.get("key"),
-            "model_key": experiment.model_key,
+            "model_key": experiment.behaviour.key,
             "code_key": model.key,
             "threat_key": next(iter(edits_of(self.threat)), None),
-            "weights": tensor_digest(model.module.state_dict()),
+            "goal": experiment.goal.record,
+            "history": model.training.get("history", []),
+            "weights": model.weights,
             "images": experiment.test_set.digest,
             "judge": {"version": JUDGE_VERSION, "selection_draws": SELECTION_DRAWS, "scoring_draws": SCORING_DRAWS},
             "speedups": self.evaluator.speedups,
@@ -124,13 +150,20 @@ class Recording:
             "options": option_values(attack),
             "version": version_of(attack),
             "ranks": attack.ranks and not search.view and (attack.escalates or not self._is_masked),
+            "black_box": attack.black_box,
+            "tuned": bool(search.options),
+            "code_key": self.model.key,
             "machine": describe_machine(self.experiment.device),
         }
         return Pending(name, description)
 
+    def _store(self, result: str, evaluator: Evaluator) -> OnDisk:
+        return OnDisk(StoredResult(self.folder, result), evaluator, self.threat)
+
     def attack(self, job: Job) -> None:
-        search = self.experiment.searches[job.column]
-        title, stored = f"{self.experiment.title}: {search.name}", StoredResult(self.folder, job.result)
-        smaller = StoredResult(self.smaller.folder, self.smaller.result_name(search)) if self.smaller else None
-        work = ChunkAttack(title, self.evaluator, search, self.threat, self._surrogate(search), stored, smaller)
-        work(job.flags, job.rounds)
+        search, evaluator = self.experiment.searches[job.column], self.evaluator
+        title, store = f"{self.experiment.title}: {search.name}", self._store(job.result, evaluator)
+        smaller = self.smaller._store(self.smaller.result_name(search), evaluator) if self.smaller else None
+        ChunkAttack(title, evaluator, search, self.threat, self._surrogate(search), store, smaller)(
+            job.flags, job.rounds
+        )

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 from advbench.base.errors import InputError
 from advbench.base.hardware import pick_device
@@ -20,7 +21,7 @@ class Workspace:
     """`remote_gpus` says that the work will be done on other machines' GPUs, whatever this one has."""
 
     def __init__(self, request: Request, *, remote_gpus: bool = False) -> None:
-        self.registry = Registry(request.plugin)
+        self.registry, self.out = Registry(request.plugin), Path(request.out).expanduser()
         self.device = pick_device("cpu" if remote_gpus else request.device)
         self.preset = self._preset(request, "gpu" if remote_gpus or self.device.type != "cpu" else "cpu")
         folder = trained_folder(request.model)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -41,7 +42,6 @@ def check_attack(
         model = tiny_network().eval() if model is None else model
     images, _ = tiny_images().batch(range(IMAGES))
     test_set = ArrayImages(images, logits_of(model, images).argmax(1), CLASSES)
-    weights = tensor_digest(model.state_dict())
     threats = threats or [*filter(search.attack.serves, map(Registry().threat, RADII, RADII.values()))]
     expect(threats, f"{kind.name} serves neither L∞ nor L2. Give the check `threats`.")
     for threat in threats:
@@ -52,7 +52,6 @@ def check_attack(
         )
         again = _attack(search, model, views, test_set, threat)[1]
         expect(torch.equal(found.images, again.images), f"{kind.name} differs for one seed. Draw from `randomness`.")
-    expect(weights == tensor_digest(model.state_dict()), f"{kind.name} changed the model's weights or buffers.")
 
 
 def _attack(
@@ -62,9 +61,16 @@ def _attack(
     surrogate = evaluator.surrogate(model) if search.attack.surrogate else None
     applies = evaluator.applies(search, threat, surrogate)
     expect(applies, f"{search.name} does not apply to the model. Give the check a `model` to which it does.")
+    weights, rows, call = tensor_digest(model.state_dict()), range(IMAGES), type(search.attack).__call__
+
+    def watched(*arguments: Any) -> Any:
+        # Once the evaluator is done, it has put back whatever was changed.
+        found = call(*arguments)
+        expect(weights == tensor_digest(model.state_dict()), f"{search.name} changed the model's weights or buffers.")
+        return found
+
     try:
-        return evaluator.clean(range(IMAGES)).verdicts, evaluator.attack(
-            search, threat, range(IMAGES), surrogate=surrogate
-        ).verdicts
+        with patch.object(type(search.attack), "__call__", watched):
+            return evaluator.clean(rows).verdicts, evaluator.attack(search, threat, rows, surrogate=surrogate).verdicts
     except InputError as error:
         raise AssertionError(str(error)) from error

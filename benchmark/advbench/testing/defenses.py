@@ -73,7 +73,9 @@ def _check_training(defense: Defense, fresh: nn.Module) -> None:
     """Afterwards `fresh` holds the trained weights."""
     name, recipe = defense.name, Recipe("check", epochs=2, batch_size=8, lr=0.02, weight_decay=0)
     threat = Registry().threat(DEFAULT_NORM, 0.03)
-    training = Training(name, defense, tiny_network, tiny_images(), None, False, recipe, threat, 0)
+    with repeatably():
+        teacher = tiny_network() if defense.needs_teacher else None
+    training = Training(name, defense, tiny_network, tiny_images(), None, False, recipe, threat, 0, teacher)
     images, _ = tiny_images().batch(range(4))
     seen: list[tuple[list[Tensor], Tensor]] = []
 

@@ -4,10 +4,14 @@ Logits are draws × images × classes. A loss maps them and the labels to one va
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from advbench.base.errors import require
 
 Loss = Callable[..., Tensor]
 NO_PREDICTION = -1
@@ -27,6 +31,18 @@ class Goal:
 
     def is_safe(self, predictions: Tensor, labels: Tensor) -> Tensor:
         return (predictions[..., None] == self.safe_classes(labels)).any(-1)
+
+    def is_right(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        """On a clean image. Only one that is right there can count as robust."""
+        return self.is_safe(predictions, labels)
+
+    def check(self, classes: int, labels: Tensor) -> None:
+        """Raise InputError if it makes no sense for a model with this many outputs."""
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """How stored files name it."""
+        return {}
 
     def safe_logit(self, logits: Tensor, labels: Tensor) -> Tensor:
         safe = logits.gather(2, self.safe_classes(labels).expand(len(logits), -1, -1))
@@ -63,6 +79,37 @@ class Goal:
         return torch.where(odds < -15, odds, functional.softplus(odds.clamp_min(-15)).log()).logsumexp(0)
 
 
+@dataclass(frozen=True)
+class AcceptedAndWrong(Goal):
+    """The output `reject_class` means "refused", which is wrong for a clean image and no break for an attacked one."""
+
+    reject_class: int
+
+    def safe_classes(self, labels: Tensor) -> Tensor:
+        return torch.stack([labels, torch.full_like(labels, self.reject_class)], 1)
+
+    def is_right(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        return predictions == labels
+
+    def check(self, classes: int, labels: Tensor) -> None:
+        refusal = self.reject_class
+        require(
+            0 <= refusal < classes > 2, f"The reject class is {refusal}, but the outputs go from 0 to {classes - 1}."
+        )
+        require(
+            refusal not in labels,
+            f"The reject class {refusal} is the label of some test images. It needs an output of its own.",
+        )
+
+    @property
+    def record(self) -> dict[str, Any]:
+        return {"reject_class": self.reject_class}
+
+
 ANY_WRONG_CLASS = Goal()
 margin = ANY_WRONG_CLASS.margin
 cross_entropy = ANY_WRONG_CLASS.cross_entropy
+
+
+def goal_from(reject_class: int | None) -> Goal:
+    return ANY_WRONG_CLASS if reject_class is None else AcceptedAndWrong(reject_class)

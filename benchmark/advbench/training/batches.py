@@ -37,20 +37,23 @@ class Batches:
         if extra and extra_size:
             self.sources.append((extra.to(device), extra_size))
 
-    def epoch(self, seed: int, rank: int = 0, ranks: int = 1) -> Iterator[tuple[Tensor, Tensor]]:
-        """All ranks shuffle alike by `seed`, and the images of every batch are dealt out to them in turn."""
-        shuffler, orders, dealt = torch.Generator().manual_seed(seed), [], 0
+    def epoch(self, seed: int, rank: int = 0, ranks: int = 1) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """All ranks shuffle alike by `seed`, and the images of every batch are dealt out to them in turn.
+
+        A batch is images, labels and ids. Those of extra images follow on from the training set's.
+        """
+        shuffler, orders, dealt, first_id = torch.Generator().manual_seed(seed), [], 0, 0
         for source, share in self.sources:
             rounds = -(-self.count * share // len(source))
             order = torch.cat([torch.randperm(len(source), generator=shuffler) for _ in range(rounds)])
             own = order[: self.count * share].view(self.count, share)[:, (rank - dealt) % ranks :: ranks]
             if own.numel():
-                orders.append((source, own.to(source.labels.device)))
-            dealt += share
+                orders.append((source, own.to(source.labels.device), (own + first_id).to(self.device)))
+            dealt, first_id = dealt + share, first_id + len(source)
         for index in range(self.count):
-            parts = [self._read(source, order[index]) for source, order in orders]
-            images, labels = (torch.cat(column) for column in zip(*parts, strict=True))
-            yield images.contiguous(memory_format=torch.channels_last), labels
+            parts = [(*self._read(source, order[index]), ids[index]) for source, order, ids in orders]
+            images, labels, ids = (torch.cat(column) for column in zip(*parts, strict=True))
+            yield images.contiguous(memory_format=torch.channels_last), labels, ids
 
     def _read(self, source: ImageSet, rows: Tensor) -> tuple[Tensor, Tensor]:
         pixels = self._moved(source.training_pixels(rows) if self.recipe.augment else source.pixels(rows))

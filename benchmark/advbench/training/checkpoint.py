@@ -12,6 +12,7 @@ from advbench.training.ranks import is_first_rank
 
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
+START = "start.json"
 UNFINISHED = "last-epoch.safetensors"
 
 
@@ -32,7 +33,7 @@ def read_trained(folder: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def copy_trained(source: Path, destination: Path) -> None:
-    if is_first_rank() and not is_trained(destination):
-        for name in (WEIGHTS, DESCRIPTION):
+    for name in (START,) if is_trained(destination) else (START, WEIGHTS, DESCRIPTION):
+        if is_first_rank() and (name != START or ((source / name).exists() and not (destination / name).exists())):
             with replacing(destination / name) as scratch:
                 shutil.copyfile(source / name, scratch)

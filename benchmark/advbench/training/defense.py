@@ -1,8 +1,7 @@
 """The contract of a defense."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,23 +11,14 @@ from advbench.base.options import Configurable
 from advbench.data.image_set import ImageSet
 from advbench.threats.ascent import LossAndGradient, ascend, steps_of
 from advbench.threats.threat import Threat
+from advbench.training.batch import Batch
 from advbench.training.passes import attacking
 from advbench.training.recipe import Recipe
 
 
-@dataclass(frozen=True)
-class Batch:
-    """`index` counts from 0 in each epoch, and `progress` is the fraction of training done."""
-
-    images: Tensor
-    labels: Tensor
-    threat: Threat
-    index: int = 0
-    progress: float = 0.0
-
-
-Update = Callable[[Callable[[], Tensor]], None]
-"""Computes the loss that it is given, backpropagates it, and takes the optimiser's step."""
+class Update(Protocol):
+    def __call__(self, loss: Callable[[], Tensor], optimizer: int | None = None, /) -> None:
+        """Compute the loss, backpropagate it, and step every optimiser, or the one at this place among them."""
 
 
 class Defense(Configurable):
@@ -43,6 +33,8 @@ class Defense(Configurable):
     recipes: ClassVar[Sequence[Recipe]] = (Recipe("default"),)
     """The first is the default. One named "NAME/DATASET" takes the place of "NAME" on that data set, and
     "NAME/unnormalised" on a network with no normalisation layer."""
+    needs_teacher: ClassVar[bool] = False
+    """True if it calls `batch.teacher`, which is the model that `--teacher` names."""
 
     def wrap(self, network: Any) -> nn.Module:
         """The model to train and evaluate. It takes images in [0, 1], and returns logits."""
@@ -50,6 +42,10 @@ class Defense(Configurable):
 
     def prepare(self, model: Any, training_set: ImageSet) -> None:
         """Look at the training set before the first epoch."""
+
+    def optimizers(self, model: Any, recipe: Recipe, steps: int) -> Sequence[Any]:
+        """Optimisers, and any schedulers, which take a step after each of the training's `steps` batches."""
+        return [recipe.optimizer_for(model.parameters())]
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         return functional.cross_entropy(model(batch.images), batch.labels)

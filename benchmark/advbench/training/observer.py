@@ -1,7 +1,7 @@
 """Observers see each epoch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -11,7 +11,8 @@ class Epoch:
     """One line of the training log. `number` counts from 1, and `seconds` is all the training time so far.
 
     The accuracies are fractions, measured on the validation images, or on a few training images if there are none.
-    `attacked` says whether the defense differentiated the network with respect to its images.
+    `attacked` says whether the defense differentiated the network with respect to its images. `lr` is the first
+    optimiser's mean rate, and `logged` holds the means of what the defense gave to `batch.log`.
     """
 
     number: int
@@ -22,6 +23,8 @@ class Epoch:
     one_step: float
     many_steps: float
     attacked: bool
+    lr: float | None = None
+    logged: dict[str, float | None] = field(default_factory=dict)
 
     @property
     def overfits_catastrophically(self) -> bool:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -17,13 +18,24 @@ Value = TypeVar("Value")
 
 # The first rank may wait this long for another job that is training the same model. torchrun notices a dead rank.
 PATIENCE = timedelta(days=7)
+_ALONE = ContextVar("alone", default=False)
 
 
 def world() -> tuple[int, int]:
     """This process's rank, and how many there are."""
-    if distributed.is_available() and distributed.is_initialized():
+    if distributed.is_available() and distributed.is_initialized() and not _ALONE.get():
         return distributed.get_rank(), distributed.get_world_size()
     return 0, 1
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For work in which the other ranks take no part."""
+    token = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(token)
 
 
 def is_first_rank() -> bool:

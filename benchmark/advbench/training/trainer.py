@@ -11,18 +11,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from advbench.base.errors import TrainingError, require
+from advbench.base.errors import PluginError, TrainingError, require
 from advbench.base.progress import say, tracking
 from advbench.base.randomness import derive_seed, preserving_global_state, seed_everything
 from advbench.base.storage import read_tensors, write_tensors
 from advbench.data.image_set import ImageSet
-from advbench.models.guard import frozen
+from advbench.models.adapter import as_module
+from advbench.models.guard import frozen, in_eval_mode
+from advbench.models.outputs import logits_in
 from advbench.threats.threat import Threat
+from advbench.training.batch import BatchNumber, Log
 from advbench.training.batches import Batches
 from advbench.training.defense import Batch, Defense
 from advbench.training.monitor import accuracies
 from advbench.training.network import Network
 from advbench.training.observer import Epoch, Observer
+from advbench.training.optimizers import Optimizers
 from advbench.training.passes import FastPasses, choose_speedups
 from advbench.training.ranks import averaging_gradients, from_first_rank, is_first_rank, mean_across_ranks, world
 from advbench.training.recipe import Recipe
@@ -45,6 +49,30 @@ class Training:
     recipe: Recipe
     threat: Threat
     seed: int
+    teacher: nn.Module | None = None
+
+    def network(self, seed: int, images: ImageSet, device: torch.device) -> Network:
+        """Untrained, and normalising by the statistics of these images."""
+        seed_everything(derive_seed(seed, "weights"), device)
+        network = self.build_network()
+        if network.learns_statistics:
+            sample, _ = images.batch(range(len(images)))
+            network.mean.copy_(sample.mean((0, 2, 3))[:, None, None])
+            network.std.copy_(sample.std((0, 2, 3))[:, None, None].clamp_min(1e-3))
+        return network
+
+    def model(self, network: Network, images: ImageSet, device: torch.device) -> nn.Module:
+        wrapped: Any = self.defense.wrap(network)
+        self.defense.prepare(model := wrapped.to(device, memory_format=torch.channels_last), images)
+        # What `prepare` added must reach the device too.
+        return model.to(device)
+
+    def teaching(self, device: torch.device) -> dict[str, Any]:
+        """The fields of a batch that give it the teacher."""
+        if self.teacher is None:
+            return {}
+        teacher = in_eval_mode(as_module(self.teacher, device)).requires_grad_(False)
+        return {"teacher": lambda images: logits_in(teacher(images))}
 
     def check(self) -> None:
         count, held_out, ranks = len(self.images), self.recipe.validation, world()[1]
@@ -65,6 +93,7 @@ class Trained(NamedTuple):
     weights: dict[str, Tensor]
     history: list[Epoch]
     speedups: tuple[str, ...]
+    optimizers: list[dict[str, Any]]
 
 
 def kept_epoch(history: Sequence[Epoch], recipe: Recipe) -> Epoch:
@@ -91,7 +120,9 @@ def train(training: Training, device: torch.device, checkpoint: Path, observers:
                     for observer in observers:
                         observer.see(training.title, epoch, trainer.evaluated)
                 write_tensors(checkpoint, *trainer.state())
-    return Trained(trainer.kept or trainer.evaluated.state_dict(), trainer.history, trainer.speedups)
+    return Trained(
+        trainer.kept or trainer.evaluated.state_dict(), trainer.history, trainer.speedups, trainer.optimizers.describe()
+    )
 
 
 class Trainer:
@@ -106,43 +137,26 @@ class Trainer:
         self.monitored = training.images.subset(order[: held_out or MONITORED_IMAGES])
         self.batches = Batches(images, training.extra, self.recipe, training.augment, device)
 
-        seed_everything(derive_seed(training.seed, "weights"), device)
-        network = training.build_network()
-        sample, _ = training.images.batch(order[held_out:][:STATISTICS_IMAGES])
-        network.mean.copy_(sample.mean((0, 2, 3))[:, None, None])
-        network.std.copy_(sample.std((0, 2, 3))[:, None, None].clamp_min(1e-3))
+        sample = training.images.subset(order[held_out:][:STATISTICS_IMAGES])
+        network = training.network(training.seed, sample, device)
         self.passes = FastPasses(choose_speedups(network, len(images) * self.recipe.epochs, device))
         self.speedups = self.passes.speedups
         # The monitor's few passes, at other batch sizes, would not repay their compilation.
         self.monitor_passes = FastPasses(tuple(name for name in self.speedups if name != "compile"))
-        wrapped: Any = training.defense.wrap(network)
-        self.model: nn.Module = wrapped.to(device, memory_format=torch.channels_last)
-        training.defense.prepare(self.model, self.batches.sources[0][0])
+        self.model = training.model(network, self.batches.sources[0][0], device)
+        self.teaching = training.teaching(device)
 
         self.evaluated = copy.deepcopy(self.model) if self.recipe.average else self.model
         self.shared_loss = averaging_gradients(self.model)
-        self.optimizer = torch.optim.SGD(
-            self.model.parameters(),
-            self.recipe.lr,
-            self.recipe.momentum,
-            weight_decay=self.recipe.weight_decay,
-            nesterov=self.recipe.nesterov,
-            fused=device.type in ("cpu", "cuda"),
-        )
-        self.momenta = {
-            name: self.optimizer.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
-            for name, weight in self.model.named_parameters()
-        }
+        self.optimizers = Optimizers(training.defense, self.model, self.recipe, self.recipe.epochs * self.batches.count)
         self.history: list[Epoch] = []
         self.kept: dict[str, Tensor] = {}
-        self.total_loss = torch.zeros((), device=device)
+        self.total_loss, self.total_rate, self.updates, self.log = torch.zeros((), device=device), 0.0, 0, Log()
 
-    def _update(self, compute_loss: Callable[[], Tensor]) -> None:
-        loss = self.shared_loss(compute_loss)
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
+    def _update(self, compute_loss: Callable[[], Tensor], optimizer: int | None = None) -> None:
+        self.optimizers.descend(loss := self.shared_loss(compute_loss), optimizer)
         self.total_loss += loss.detach()
+        self.updates += 1
 
     def _average(self, step: int) -> None:
         # The warm-up keeps the random first weights out of a short run's average.
@@ -164,12 +178,17 @@ class Trainer:
         batches = self.batches.epoch(derive_seed(training.seed, "order", number), *world())
         self.model.train()
         self.total_loss.zero_()
-        with self.passes.within(self.model):
-            for index, (images, labels) in enumerate(batches):
+        self.total_rate, self.log = 0.0, Log()
+        with self.passes.within(self.model), self.optimizers.refusing_others():
+            for index, (images, labels, ids) in enumerate(batches):
                 step = number * count + index
                 progress = (step + 0.5) / (self.recipe.epochs * count)
-                self.optimizer.param_groups[0].update(self.recipe.rates(progress))
-                training.defense.step(self.model, Batch(images, labels, training.threat, index, progress), self._update)
+                self.total_rate += self.optimizers.begin_step(progress)
+                batch = Batch(
+                    images, labels, training.threat, BatchNumber(index), progress, ids, self.log, **self.teaching
+                )
+                training.defense.step(self.model, batch, self._update)
+                self.optimizers.end_step()
                 if self.recipe.average:
                     self._average(step)
                 show(progress)
@@ -178,6 +197,11 @@ class Trainer:
         """Train for one more epoch and log it. Returns None, and logs nothing, if training diverged."""
         began = time.perf_counter()
         self.take_steps(show)
+        if not self.updates:
+            raise PluginError(
+                f"{self.training.defense.name}.step never called `update`, so there is no loss to log. Take each step "
+                "with update(lambda: loss). For an optimiser of your own, write the defense's `optimizers` method."
+            )
         # Each rank has normalised its own images, and only the first one's statistics are saved.
         for buffer in dict.fromkeys([*self.model.buffers(), *self.evaluated.buffers()]):
             if buffer.is_floating_point():
@@ -190,7 +214,9 @@ class Trainer:
             size = self.batches.size // world()[1]
             clean, one_step, many = accuracies(self.evaluated, self.monitored, self.training.threat, size, self.device)
         number, attacked = len(self.history) + 1, self.passes.saw_attack
-        epoch = Epoch(number, self.recipe.epochs, loss, seconds, clean, one_step, many, attacked)
+        logged = {name: mean if math.isfinite(mean) else None for name, mean in self.log.means().items()}
+        rate = self.total_rate / self.batches.count
+        epoch = Epoch(number, self.recipe.epochs, loss, seconds, clean, one_step, many, attacked, rate, logged)
         self.history.append(epoch)
         if self.recipe.validation and kept_epoch(self.history, self.recipe) is epoch:
             self.kept = copy.deepcopy(self.evaluated.state_dict())
@@ -201,17 +227,19 @@ class Trainer:
         groups = {
             "model": self.model.state_dict() | dict(self.model.named_buffers()),
             "average": self.evaluated.state_dict() if self.recipe.average else {},
-            "momentum": self.momenta,
         }
         return {f"{group}/{name}": tensor for group, members in groups.items() for name, tensor in members.items()}
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         kept = {f"kept/{name}": tensor for name, tensor in self.kept.items()}
-        return self._live_tensors() | kept, {"history": [asdict(epoch) for epoch in self.history]}
+        tensors, optimizers = self.optimizers.state()
+        record = {"history": [asdict(epoch) for epoch in self.history], "optimizers": optimizers}
+        return self._live_tensors() | kept | tensors, record
 
     def restore(self, tensors: dict[str, Tensor], record: dict[str, Any]) -> None:
         for name, tensor in self._live_tensors().items():
             tensor.copy_(tensors[name])
         self.kept = {name.removeprefix("kept/"): tensors[name] for name in tensors if name.startswith("kept/")}
         self.history = [Epoch(**epoch) for epoch in record["history"]]
+        self.optimizers.restore(tensors, record.get("optimizers"), len(self.history) * self.batches.count)
         self.passes.saw_attack = self.history[-1].attacked

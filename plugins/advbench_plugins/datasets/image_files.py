@@ -150,6 +150,15 @@ class ImageFiles(ImageSet):
         box = left, top, min(image.width, left + width), min(image.height, top + height)
         return image.resize(self.preprocessing.size[::-1], Image.Resampling.BILINEAR, box)
 
+    def repeats(self, others: ImageSet) -> int:
+        """Copies of the same file. Decoding a whole training set would take as long as an epoch."""
+        if not isinstance(others, ImageFiles):
+            return super().repeats(others)
+        own = [self.folder / name for name in self.names]
+        sizes = {path.stat().st_size for path in own}
+        alike = (path for path in (others.folder / name for name in others.names) if path.stat().st_size in sizes)
+        return sum(map(set(map(_content, alike)).__contains__, map(_content, own)))
+
     def fingerprints(self) -> list[int]:
         return [int.from_bytes(_content(self.folder / name)) for name in self.names]
 

@@ -19,7 +19,11 @@ class Fitted(nn.Module):
     std: Tensor
 
     def __init__(
-        self, model: nn.Module, preprocessing: Preprocessing, mean: Sequence[float], std: Sequence[float]
+        self,
+        model: nn.Module,
+        preprocessing: Preprocessing,
+        mean: Sequence[float] | float,
+        std: Sequence[float] | float,
     ) -> None:
         super().__init__()
         self.model, self.preprocessing = model, preprocessing

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 import warnings
 from collections.abc import Mapping
@@ -44,8 +45,11 @@ def _library() -> ModuleType:
     sys.modules.update({name: MagicMock() for name in absent})
     try:
         with warnings.catch_warnings(action="ignore"):
-            return import_module("robustbench.utils")
-    except ImportError as error:
+            library = import_module("robustbench.utils")
+        # torchattacks installs an older copy under the same name.
+        library.download_gdrive_new  # noqa: B018
+        return library
+    except (ImportError, AttributeError) as error:
         raise InputError(
             f"This model needs the robustbench extra ({error}). In advbench's folder, run pip install '.[robustbench]'"
         ) from None
@@ -132,10 +136,10 @@ def load_robustbench(spec: str, dataset: str, threat: Threat, weights: Path | No
     network: Any = getattr(model, "model", model)
     arch = type(network).__name__
     if dataset != "imagenet":
-        return LoadedModel(model, name, arch)
+        return LoadedModel(model, name, arch, normalises=True)
     stated = entry.get("preprocessing")
     preprocessing = PREPROCESSING[stated] if stated else preprocessing_in(network.default_cfg)
-    return LoadedModel(Fitted(model, preprocessing, [0] * 3, [1] * 3), name, arch, (), preprocessing)
+    return LoadedModel(Fitted(model, preprocessing, [0] * 3, [1] * 3), name, arch, (), preprocessing, normalises=True)
 
 
 def _load_file(
@@ -147,7 +151,7 @@ def _load_file(
     read_checkpoint(weights)
     with TemporaryDirectory() as folder:
         (place := Path(folder, dataset, norm)).mkdir(parents=True)
-        (place / f"{name}.pt").symlink_to(weights.resolve())
+        shutil.copyfile(weights, place / f"{name}.pt")
         try:
             return _load(library, name, Path(folder), dataset, norm)
         except InputError as error:

@@ -58,7 +58,8 @@ def load_timm(spec: str, _dataset: str, _threat: Threat, weights: Path | None = 
     if weights:
         load_weights(model, weights)
     fitted = Fitted(model, preprocessing, record["mean"], record["std"])
-    return LoadedModel(fitted, name, record.get("architecture") or name.partition(".")[0], (), preprocessing, model)
+    arch = record.get("architecture") or name.partition(".")[0]
+    return LoadedModel(fitted, name, arch, (), preprocessing, model, normalises=True)
 
 
 def _head_in(weights: Path, record: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from advbench.cli.display import print_table, results_only
-from advbench.cli.options import attack_options, json_option, model_options, request_from, training_options
+from advbench.cli.options import attack_options, json_option, model_options, requests_from, training_options
 
 
 def _cell(value: Any) -> str:
@@ -13,17 +13,17 @@ def _cell(value: Any) -> str:
 
 
 @click.command("analyze")
-@click.argument("name")
+@click.argument("analysis", metavar="NAME")
 @training_options
 @model_options
 @attack_options
 @json_option
-def command(name: str, as_json: bool, **options: Any) -> None:
+def command(analysis: str, as_json: bool, **options: Any) -> None:
     """Explain models with the analysis NAME, as a CSV and a figure. `advbench list analyses` shows them all."""
     from advbench.analysis.execute import analyze
 
     with results_only():
-        findings = analyze(name, request_from(options))
+        findings = analyze(analysis, requests_from(options)[0])
     if as_json:
         click.echo(findings.table.to_json(orient="records", indent=1, double_precision=15))
     else:

@@ -29,7 +29,12 @@ def command(a: str, b: str, column: str, eps: str | None, out: str, as_json: boo
         f"B: {found.b:.2f}%  {b}",
         f"A − B in {found.column}: {found.difference:+.2f} points, 95% interval {found.low:+.2f} to {found.high:+.2f}",
         f"Of {found.n:,} images, A is better on {found.a_better:,} and B on {found.b_better:,}.",
-        f"Exact test: p = {found.p_value:.3g}. "
-        + ("A tie: the difference is within the noise." if found.tie else f"{'AB'[found.difference < 0]} is better."),
     ]
+    if found.about == "seeds":
+        lines.append("A tie: these are seeds of one method, so the difference is only the noise of training.")
+    else:
+        verdict = (
+            "A tie: the difference is within the noise." if found.tie else f"{'AB'[found.difference < 0]} is better."
+        )
+        lines.append(f"Test between these {found.about}: p = {found.p_value:.3g}. {verdict}")
     click.echo("\n".join([*lines, *found.notes]))

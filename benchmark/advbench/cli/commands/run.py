@@ -4,10 +4,18 @@ from typing import Any
 import click
 
 from advbench.cli.display import exit_on_failures, print_rows, results_only
-from advbench.cli.options import attack_options, json_option, model_options, request_from, training_options
+from advbench.cli.options import (
+    attack_options,
+    config_option,
+    json_option,
+    model_options,
+    requests_from,
+    training_options,
+)
 
 
 @click.command("run")
+@config_option
 @training_options
 @model_options
 @attack_options
@@ -17,7 +25,7 @@ def command(as_json: bool, **options: Any) -> None:
     from advbench.runs.execute import run
 
     with results_only():
-        done = run(request_from(options))
+        done = run(requests_from(options))
     if as_json:
         click.echo(json.dumps(done.rows, indent=1))
     elif done.rows:

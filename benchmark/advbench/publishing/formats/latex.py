@@ -62,7 +62,12 @@ def _table(board: Board, table: Table, label: str) -> str:
     lines = []
     for entry in table.entries:
         flags = rf"$^{{{','.join(map(marks.__getitem__, entry.flags))}}}$" if entry.flags else ""
-        cells = [escaped(entry.rank), escaped(entry.name) + flags, *(escaped(entry.first[name]) for name in varied)]
+        cited = rf"~\cite{{{entry.credit.citation}}}" if entry.credit.citation else ""
+        cells = [
+            escaped(entry.rank),
+            escaped(entry.name) + cited + flags,
+            *(escaped(entry.first[name]) for name in varied),
+        ]
         cells += [*(str(len(entry.rows)) for _ in seeds), *(_score(table, entry, name) for name in table.columns)]
         lines.append(" & ".join([*cells, escaped(table.interval_text(entry))]) + r" \\")
     sentences = [f"{board.title}, {table.caption}.", *common, *table.notes, "Best in bold, second underlined."]

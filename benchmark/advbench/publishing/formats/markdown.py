@@ -3,6 +3,7 @@
 import html
 import re
 from collections.abc import Sequence
+from urllib.parse import quote
 
 from advbench.publishing.standings import Board, Entry, Table
 from advbench.results.schema import on_one_line
@@ -32,7 +33,9 @@ def _table(table: Table) -> list[str]:
         _line(["---:", ":---", ":---", ":---", *["---:"] * len(numeric), ":---"]),
     ]
     for entry in table.entries:
-        words = map(escaped, [entry.name, entry.first["arch"], entry.first["recipe"]])
+        link = quote(entry.credit.link, safe=":/?#&=%+@,;~")
+        name = f"[{escaped(entry.name)}]({link})" if link else escaped(entry.name)
+        words = [name, *map(escaped, [entry.first["arch"], entry.first["recipe"]])]
         numbers = [*(str(len(entry.rows)) for _ in seeds), *(_score(table, entry, name) for name in table.columns)]
         lines.append(_line([entry.rank, *words, *numbers, table.interval_text(entry), escaped(", ".join(entry.flags))]))
     flags = [f"- {escaped(f'Flag {flag}: {meaning}')}" for flag, meaning in table.flags.items()]

@@ -49,7 +49,10 @@ def _filled_in(path: Path) -> dict[str, Any]:
 def board_entries(board: Board, published: Path) -> Iterator[tuple[str, str]]:
     """The path under `published`, and the text, of each row's entry."""
     # RobustBench ranks every entry, and has no place for an upper bound.
-    for row in (row for row in board.rows if not is_unreliable(row)):
+    credited = ((row, entry.credit) for table in board.tables for entry in table.entries for row in entry.rows)
+    for row, credit in ((row, credit) for row, credit in credited if not is_unreliable(row)):
+        given = {"name": credit.title, "link": credit.link, "authors": credit.authors, "venue": credit.venue}
         folder = f"model_info/{slug(row['dataset'])}/{slug(row['norm']).capitalize()}"
         path = f"{folder}/{file_name_of(row['run'])}.json"
-        yield path, json.dumps(_entry(row) | _filled_in(published / path), indent=2) + "\n"
+        entry = _entry(row) | _filled_in(published / path) | {name: text for name, text in given.items() if text}
+        yield path, json.dumps(entry, indent=2) + "\n"

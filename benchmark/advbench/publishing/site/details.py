@@ -3,17 +3,23 @@
 import base64
 import io
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from advbench.base.errors import InputError
+from advbench.base.storage import read_record
 from advbench.results.run_files import data_files
 from advbench.results.run_folder import CLEAN, RunFolder
 from advbench.results.run_records import Result, RunRecords
 from advbench.results.schema import without_folders
+from advbench.results.statistics import by_class
+from advbench.results.stored_images import stored_images, whole_images
 from advbench.results.worst_case import chosen_results, column_of, flattened, pooled, worst_scores
 
 USUAL_EXAMPLES = 6
@@ -27,7 +33,7 @@ class ClassScore(NamedTuple):
 
 
 class Example(NamedTuple):
-    """`pictures` holds a data URI under each of "original", "change" and "adversarial", or under the last alone."""
+    """`pictures` holds a data URI under each of "original", "change" and "adversarial"."""
 
     place: int
     label: str
@@ -37,10 +43,9 @@ class Example(NamedTuple):
 
 
 class Details:
-    def __init__(self, run: RunFolder, family: Sequence[RunRecords]) -> None:
-        self.run, self.record = run, run.record
-        self.own = next(records for records in family if records.run == run)
-        self.results = flattened(pooled(family))
+    def __init__(self, own: RunRecords, family: Sequence[RunRecords]) -> None:
+        self.own, self.run, self.record = own, (run := own.run), own.run.record
+        self.results = flattened(pooled(own, family))
         self.labels = np.asarray(self.record["labels"], dtype=int)
         self.commands = list(dict.fromkeys(_public(suite["command"]) for suite in self.own.suites.values()))
         self.has_model = run.model_path.is_dir()
@@ -57,18 +62,31 @@ class Details:
                 "accuracy": 100 * result["scores"].mean(),
                 "version": result["version"],
                 "options": result.get("options") or {},
-                "passes": result["passes"] / len(self.labels),
+                "passes": result["passes"] / result["run"].record["n"],
                 "seconds": result["seconds"],
-                "seed": None if result["run"] == self.run else result["run"].record["seed"],
+                "other": None if result["run"] == self.run else result["run"].record,
             }
 
     def classes(self) -> list[ClassScore]:
         if not self.results:
             return []
-        present, places, counts = np.unique(self.labels, return_inverse=True, return_counts=True)
-        scores = self.own.clean["scores"], worst_scores(self.results)
-        clean, worst = ((100 * np.bincount(places, each) / counts).tolist() for each in scores)
-        return list(map(ClassScore, map(self.class_name, present.tolist()), counts.tolist(), clean, worst))
+        clean, worst = (by_class(each, self.labels) for each in (self.own.clean["scores"], worst_scores(self.results)))
+        counts = Counter(self.labels.tolist())
+        return [ClassScore(self.class_name(each), counts[each], 100 * clean[each], 100 * worst[each]) for each in clean]
+
+    def history(self) -> list[dict[str, Any]]:
+        """The log of the training. Format 1 keeps it only with the checkpoint."""
+        checkpoint = self.run.model_path / "model.json"
+        history = (
+            self.record if "history" in self.record or not checkpoint.is_file() else read_record(checkpoint)
+        ).get("history")
+        with suppress(TypeError, KeyError, ValueError):
+            fields = ("loss", "clean", "many_steps")
+            return [
+                {"number": place, **{name: float(each[name]) for name in fields}}
+                for place, each in enumerate(history or (), 1)
+            ]
+        return []
 
     def examples(self, count: int | None) -> list[Example]:
         """The first images that the model gets right and an attack breaks."""
@@ -76,20 +94,23 @@ class Details:
             count = USUAL_EXAMPLES if self.record.get("public_data") else 0
         if not (count and self.results and self.has_images):
             return []
+        if (originals := _chunk(self.run, CLEAN, 0, whole_images)) is None:
+            return []
         choice = chosen_results(self.results)
         broken = np.flatnonzero((self.own.clean["scores"] > 0.5) & (worst_scores(self.results) < 0.5))
-        stored = _StoredImages()
-        examples = (self._example(int(place), self.results[choice[place]], stored) for place in broken[:count])
-        return list(filter(None, examples))
+        places = broken[broken < len(originals)][:count].tolist()
+        return list(filter(None, (self._example(each, self.results[choice[each]], originals) for each in places)))
 
-    def _example(self, place: int, result: Result, stored: "_StoredImages") -> Example | None:
-        adversarial, original = stored.get(result["run"], result["name"], place), stored.get(self.run, CLEAN, place)
-        if adversarial is None:
+    def _example(self, place: int, result: Result, originals: np.ndarray) -> Example | None:
+        run, name = result["run"], result["name"]
+        starts = [int(path.stem) for path in run.chunk_paths(name) if path.stem.isdecimal()]
+        start = max((start for start in starts if start <= place), default=0)
+        images = _chunk(run, name, start, partial(stored_images, originals=originals[start : place + 1]))
+        if images is None or images.shape != originals[start : place + 1].shape:
             return None
-        pictures = {"adversarial": adversarial}
-        if original is not None and original.shape == adversarial.shape:
-            change = adversarial - original
-            pictures = {"original": original, "change": 0.5 + change / (2 * np.abs(change).max() + 1e-12), **pictures}
+        change = images[-1] - originals[place]
+        scaled = 0.5 + change / (2 * np.abs(change).max() + 1e-12)
+        pictures = {"original": originals[place], "change": scaled, "adversarial": images[-1]}
         names = self.class_name(int(self.labels[place])), self.class_name(int(result["predictions"][place]))
         return Example(place, *names, column_of(result), {kind: _data_uri(each) for kind, each in pictures.items()})
 
@@ -101,29 +122,12 @@ def _public(command: str) -> str:
         return "advbench run …"
 
 
-class _StoredImages:
-    """Single images out of the chunks, read without torch."""
-
-    def __init__(self) -> None:
-        self._chunks: dict[tuple[RunFolder, str], Mapping[int, Path]] = {}
-
-    def get(self, run: RunFolder, result: str, place: int) -> np.ndarray | None:
-        from safetensors import SafetensorError, safe_open
-
-        if (run, result) not in self._chunks:
-            paths = (path for path in run.chunk_paths(result) if path.stem.isdecimal() and not path.is_symlink())
-            self._chunks[run, result] = {int(path.stem): path for path in paths}
-        start = max((start for start in self._chunks[run, result] if start <= place), default=None)
-        if start is None:
-            return None
-        path = self._chunks[run, result][start]
-        try:
-            with safe_open(path, "np") as file:
-                images = file.get_slice("images")
-                held = len(images.get_shape()) == 4 and place - start < images.get_shape()[0]
-                return images[place - start : place - start + 1][0] if held else None
-        except SafetensorError as error:
-            raise InputError(f"{path} is damaged ({error}). Restore it, or publish with --examples 0.") from None
+def _chunk(run: RunFolder, result: str, start: int, read: Callable[[Path], np.ndarray | None]) -> np.ndarray | None:
+    path = run.chunk_path(result, start)
+    try:
+        return read(path) if path.is_file() and not path.is_symlink() else None
+    except InputError as error:
+        raise InputError(f"{error} Or publish with --examples 0.") from None
 
 
 def _data_uri(image: np.ndarray) -> str:

@@ -16,7 +16,7 @@ from advbench.publishing.standings import Board, Entry, Table, threat_of
 from advbench.results.flags import meaning
 from advbench.results.run_files import file_name_of
 from advbench.results.run_folder import RunFolder
-from advbench.results.schema import OVERALL, Row, attacks_met, without_folders
+from advbench.results.schema import OVERALL, Row, attack_columns, without_folders
 
 _STATIC = Path(__file__).parent / "static"
 
@@ -147,7 +147,7 @@ class Site:
     def _row_files(self, name: str, listings: Sequence[Listing]) -> Iterator[tuple[str, str | Path]]:
         main = min(listings, key=lambda each: (each.board.suite != OVERALL, each.row["worst"]))
         run, page = self.runs.get(name), file_name_of(name)
-        details = Details(run, self.families.records(run)) if run else None
+        details = Details(*self.families.records(run)) if run else None
         analyses = analyses_in(run.path) if run else {}
         for path in (path for files in analyses.values() for path in files.values() if path.suffix != ".txt"):
             yield f"rows/{page}/{path.name}", path
@@ -158,10 +158,14 @@ class Site:
                 root="../",
                 page=page,
                 listings=listings,
-                columns=sorted(attacks_met(main.row), key=main.row.__getitem__),
+                columns=sorted(
+                    (name for name in attack_columns([main.row]) if main.row[name] is not None),
+                    key=main.row.__getitem__,
+                ),
                 details=details,
                 examples=details.examples(self.examples) if details else [],
                 curves=self._curves([(main.entry.name, [main.row])]),
+                training=plots.TrainingCurve(history) if details and (history := details.history()) else None,
                 analyses=analyses,
                 packed=name in self.packed,
             ),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from advbench.base.numbers import format_eps
 from advbench.publishing.standings import Entry
@@ -80,3 +80,22 @@ class Curves:
                 ticks[eps] = format_eps(eps)
         self.x = Axis(radii[0], radii[-1], LEFT + 10, RIGHT - 10, ticks)
         self.y = Axis.of_percentages(0, max(worst for _, points in self.lines for _, worst in points), BOTTOM, TOP)
+
+
+class TrainingCurve:
+    """The monitor's accuracies after each epoch, and the loss as a share of its largest value."""
+
+    def __init__(self, history: Sequence[Mapping[str, Any]]) -> None:
+        most = max(abs(epoch["loss"]) for epoch in history) or 1
+        series = {
+            "clean": ("clean", 100),
+            "PGD-7": ("many_steps", 100),
+            f"loss, as % of {most:.3g}": ("loss", 100 / most),
+        }
+        self.lines = [
+            (name, [(epoch["number"], max(0, scale * epoch[field])) for epoch in history])
+            for name, (field, scale) in series.items()
+        ]
+        last = history[-1]["number"]
+        self.x = Axis(0, last, LEFT, RIGHT, {each: str(each) for each in range(0, last + 1, math.ceil(last / 10))})
+        self.y = Axis.of_percentages(0, 100, BOTTOM, TOP)

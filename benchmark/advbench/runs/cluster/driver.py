@@ -56,9 +56,11 @@ class OnRay(Executor):
     def each(self, work: Callable[[Experiment], None], experiments: Sequence[Experiment]) -> None:
         if not experiments:
             return
-        setting, device = _setting(experiments[0]), "cuda" if self.remote_gpus else "cpu"
+        settings = {each.workspace: _setting(each) for each in experiments}
+        device = "cuda" if self.remote_gpus else "cpu"
         self._orders = {
-            each: (setting, replace(each.explicit_request, device=device), each.source_key) for each in experiments
+            each: (settings[each.workspace], replace(each.explicit_request, device=device), each.source_key)
+            for each in experiments
         }
         with ThreadPoolExecutor(MOST_THREADS) as threads:
             try:
