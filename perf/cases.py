@@ -1,4 +1,4 @@
-"""The models that attacks are measured on: four public checkpoints, and six trained here with different losses."""
+"""The models that attacks are measured on: six public checkpoints, and six trained here with different losses."""
 
 import argparse
 import shutil
@@ -23,6 +23,8 @@ PUBLIC = {
     "resnet4b": Request(dataset="cifar10", eps="2/255", n=1000),
     "convex_mnist": Request(dataset="mnist", eps="0.1", n=1000),
     "lenet_pgd": Request(dataset="mnist", eps="0.3", n=250),
+    "trades_mnist": Request(dataset="mnist", eps="0.3", n=100),
+    "mnist_cnn_a_adv": Request(dataset="mnist", eps="0.3", n=1000),
 }
 _RESNET = Request(preset="small", arch="small-resnet", n=200, plugin=PLUGIN)
 TRAINED = {

@@ -11,6 +11,7 @@ from advbench.base.numbers import format_eps
 from advbench.base.progress import say, tracking
 from advbench.base.randomness import Randomness
 from advbench.base.storage import data_folder
+from advbench.data.corruptions import Corruptions
 from advbench.data.dataset import Dataset, cached_split
 from advbench.data.image_set import ArrayImages, ImageSet
 from advbench.data.npz import npz_splits, read_npz

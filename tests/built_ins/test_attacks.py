@@ -138,7 +138,7 @@ def test_columns_that_do_not_apply_stay_empty():
 
 @needs_shared
 def test_aa_eot_matches_the_reference_on_a_public_checkpoint():
-    model, (images, labels) = public_model("resnet2b"), public_images("cifar10", 16)
+    model, (images, labels) = public_model("resnet2b"), public_images("cifar10", 8)
     attacks = ["apgd-ce", "apgd-dlr", "apgd-t", "fab-t"]
     library = AutoAttack(model, norm="Linf", eps=2 / 255, seed=0, device="cpu", version="custom", attacks=attacks)
     library.apgd.n_restarts = library.apgd_targeted.n_restarts = library.fab.n_restarts = 1

@@ -180,3 +180,10 @@ def test_a_mask_that_only_the_stuck_images_show_escalates_in_one_chunk_too():
     masked = Around(model, lambda model, x: model(torch.where(x[:, :1, :1, :1] > 0.9, x.detach(), x)))
     flags = advbench.evaluate(masked, images, model(images).argmax(1), 2 * EPS, options=LEAN).flags
     assert {"masked-gradients", "escalated"} <= set(flags)
+
+
+@needs_shared
+def test_dead_relus_do_not_pass_for_robustness_under_l2():
+    """Trained under L∞, this network has no gradient in most of the background. Plain gradients leave about 45%."""
+    report = advbench.evaluate(public_model("mnist_cnn_a_adv"), *public_images("mnist", 250), 2, "l2")
+    assert report.robust_accuracy <= 0.1

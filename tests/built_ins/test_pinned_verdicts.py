@@ -35,6 +35,8 @@ def problems(attack):
     if attack in ("fast", "pgd_eot", "square"):
         yield MASKS["input-noise"](model), images, "linf", 0.02
         yield MASKS["32-levels"](model), images, "linf", 0.02
+    if attack in ("fast", "square"):
+        yield from ((model, images, norm, eps) for norm, eps in (("l1", 0.5), ("l0", 1), ("patch", 1)))
 
 
 def fingerprint(attack):
@@ -51,6 +53,7 @@ def fingerprint(attack):
         )
         margins = advbench.margin(logits(report.adversarial)[None], labels)
         found += [*report.scores.tolist(), *margins.clamp_max(0).tolist()]
+        found += [] if report.radii is None else (report.radii / eps).tolist()
     return [round(value, 4) for value in found]
 
 
@@ -64,7 +67,7 @@ def test_an_attack_behaves_as_its_version_did(kind):
 
 def test_a_change_of_behaviour_shows(monkeypatch):
     before = fingerprint("fast")
-    monkeypatch.setattr("advbench_plugins.attacks.fast.halving.MOMENTUM", -0.6)
+    monkeypatch.setattr("advbench.threats.threat.MOMENTUM", -0.6)
     assert fingerprint("fast") != pytest.approx(before, rel=0.01, abs=0.01)
 
 

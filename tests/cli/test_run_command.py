@@ -268,8 +268,8 @@ def test_batch_sizes_agree_and_saved_images_rescore_to_the_row(linear):
     for size in (1, 7, 256):
         arguments = ("--model", "linear.py:plain", "--norm", "l2", "--eps", 0.1, "--batch-size", size, "--out", size)
         (row,) = run_rows(*linear[0], *arguments)
-        saved = advbench.adversarial_images(row["run"], linear_problem()[1], str(size))
-        right = model(saved).argmax(1) == linear_problem()[2]
+        images, labels = advbench.read_npz(Path("grey.npz")).batch(range(32))
+        right = model(advbench.adversarial_images(row["run"], images, str(size))).argmax(1) == labels
         assert row["worst"] == 100 * right.double().mean() and row["worst"] == linear[1](0.1, "l2")
 
 

@@ -141,10 +141,10 @@ def test_a_download_is_cached_in_the_usual_layout_and_a_failure_is_not(name, kin
         raise OSError("no route")
 
     def svhn(_root, *, split, download):
-        return SimpleNamespace(data=IMAGES.transpose(0, 3, 1, 2), labels=LABELS if split == "test" else None)
+        return SimpleNamespace(data=IMAGES.transpose(0, 3, 1, 2), labels=LABELS if split == "test" else LABELS[::-1])
 
     def cifar(_root, *, train, download):
-        return SimpleNamespace(data=IMAGES, targets=None if train else LABELS.tolist())
+        return SimpleNamespace(data=IMAGES, targets=LABELS[:: -1 if train else 1].tolist())
 
     dataset, path = Registry().dataset(name), data_folder() / name / "test.npz"
     monkeypatch.setattr(torchvision.datasets, kind, offline)
@@ -156,6 +156,7 @@ def test_a_download_is_cached_in_the_usual_layout_and_a_failure_is_not(name, kin
     assert np.array_equal(np.load(path)["images"], IMAGES)
     monkeypatch.setattr(torchvision.datasets, kind, offline)
     assert dataset.load("test", None).shape == (3, 6, 8)
+    assert dataset.load("train", None).labels.tolist() == LABELS[::-1].tolist()
 
 
 def stacks():

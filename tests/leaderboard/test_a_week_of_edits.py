@@ -102,7 +102,7 @@ def test_only_runs_of_one_method_are_averaged():
     edit("own/methods.py", "self.strength * batch", "3 * self.strength * batch")
     assert "replaces" in cli("run", *words).stderr
     lines = (advbench.publish(formats="markdown").folder / "tables" / "blobs_linf_0.06.md").read_text().splitlines()
-    assert sorted(line.split(" | ")[4] for line in lines if "| noisy" in line) == ["1", "2"]
+    assert sorted(line.split(" | ")[2] for line in lines if "| noisy" in line) == ["1", "2"]
 
 
 def test_two_folders_models_of_one_name_both_stay(monkeypatch):
@@ -217,7 +217,7 @@ class Lab:
         assert all(Path(name).read_text() == text for name, text in self.own_files.items())
         for row in self.rows():
             lean, count = self.leans[row["run"]], row["n"]
-            right = model_at(lean)(IMAGES[:count]).argmax(1) == LABELS[:count]
+            right = (model := model_at(lean))(IMAGES[:count]).argmax(1) == LABELS[:count]
             for run in RunFolder.all_in(Path()):
                 if self.leans[run.name] == lean and (run.counts or run.name == row["run"]):
                     for name in run.results().keys() - {"clean"}:
@@ -227,7 +227,7 @@ class Lab:
                         )
                         found, labels = found[:shared], LABELS[:shared]
                         admitted = (found - IMAGES[:shared]).abs().amax((1, 2, 3)) <= row["eps"] + 1e-6
-                        right[:shared] &= ~admitted | (model_at(lean)(found).argmax(1) == labels)
+                        right[:shared] &= ~admitted | (model(found).argmax(1) == labels)
             assert row["worst"] == pytest.approx(100 * float(right.double().mean()), abs=1e-3)
 
 

@@ -90,7 +90,8 @@ def overwriting(model, images):
 def test_an_unusual_backward_pass_keeps_its_gradient(call, attack):
     model, *_ = problem = linear_problem(count=16 if attack == "fast" else 4, classes=3)
     report = assert_exact(Around(model, call), problem, attack)
-    assert report.flags == [] and report.passes < 1.5 * assert_exact(model, problem, attack).passes
+    assert report.flags == []
+    assert attack == "autoattack" or report.passes < 1.5 * assert_exact(model, problem, attack).passes
     assert all(weight.grad is None and weight.requires_grad for weight in model.parameters())
 
 

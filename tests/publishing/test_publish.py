@@ -116,8 +116,8 @@ def test_two_peoples_models_of_one_name_and_seed_are_not_averaged(tmp_path):
 
 def test_latex_has_the_best_in_bold_and_the_second_underlined(lab):
     text = (published(lab) / "tables" / f"{BOARD}.tex").read_text()
-    assert re.findall(r"\\textbf\{(.*?)\}", text) == ["55.0", "55.0", "95.0", "2.0"]
-    assert re.findall(r"\\underline\{(.*?)\}", text) == ["54.0", "54.0", "84.0"]
+    assert sorted(re.findall(r"\\textbf\{(.*?)\}", text)) == ["2.0", "55.0", "55.0", "95.0"]
+    assert sorted(re.findall(r"\\underline\{(.*?)\}", text)) == ["54.0", "54.0", "84.0"]
     assert all(rule in text for rule in (r"\toprule", r"\midrule", r"\bottomrule"))
 
 
@@ -135,7 +135,7 @@ def test_robustbench_entries_say_whether_autoattack_ran(lab):
 
 def test_awkward_names_are_plain_text_in_every_output(awkward):
     markdown = markdown_page(awkward)
-    assert [line[1:4] for line in markdown.lines[1:]] == [[name] * 3 for name in AWKWARD]
+    assert [line[1:3] for line in markdown.lines[1:]] == [[name, f"{name}, {name}"] for name in AWKWARD]
     assert not {"b", "em", "a", "code"}.intersection(markdown.tags)
     board = Page((awkward / "index.html").read_text("utf-8"))
     assert all(line[1].startswith(name) for line, name in zip(board.lines[1:], AWKWARD, strict=True))

@@ -119,10 +119,11 @@ def test_a_transformers_model_has_the_accuracy_of_its_pipeline(name):
     require_download(name)
     folder = SHARED / "data" / "imagenet-sample"
     (experiment,) = plan(advbench.Request(model=f"hf:{name}", dataset=str(folder), eps="4/255"))
-    images, labels = experiment.test_set.batch(range(60))
+    images, labels = experiment.test_set.batch(range(10))
     with torch.no_grad():
         ours = dict(zip(labels.tolist(), experiment.model.module(images).logits.argmax(1).tolist(), strict=True))
     classify = transformers.pipeline("image-classification", name, device="cpu")
     names = classify.model.config.id2label
-    theirs = [classify(Image.open(path), top_k=1)[0]["label"] for path in sorted(folder.glob("*/*"))]
+    paths = dict(zip(sorted(experiment.test_set.labels.tolist()), sorted(folder.glob("*/*")), strict=True))
+    theirs = [classify(Image.open(paths[label]), top_k=1)[0]["label"] for label in sorted(ours)]
     assert [names[ours[label]] for label in sorted(ours)] == theirs

@@ -63,7 +63,7 @@ def test_one_bad_pixel_is_outside(norm, pixel):
         ("linf", 8, "8/255"),
         ("linf", "-1/255", "negative"),
         ("l2", "1/0", "fraction"),
-        ("l1", 1, "l2"),
+        ("l3", 1, "l2"),
         ("l2", "nan", "eps"),
     ],
 )

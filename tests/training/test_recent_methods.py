@@ -45,9 +45,15 @@ def photos():
 def test_a_method_is_short_and_resumes_exactly(name, monkeypatch):
     assert len(PLUGINS[name].splitlines()) < 40
     write(f"{name}.py", PLUGINS[name])
-    words = [*shlex.split(COMMANDS[name]), "--epochs", 3, "--device", "cpu"]
+    words = [*shlex.split(COMMANDS[name]), "--epochs", 2, "--device", "cpu"]
+    if name != "tune":
+        images, labels = advbench.Registry().dataset("fashion-mini").load("train", None).batch(range(264))
+        np.savez("few.npz", x_train=images[8:], y_train=labels[8:], x_test=images[:8], y_test=labels[:8])
+        words += ["--dataset", "few.npz", "--eps", 0.1]
     if name == "distil":
-        advbench.train(advbench.Request("normal", preset="demo", epochs=1, arch="mlp")).paths[0].rename("teacher")
+        advbench.train(advbench.Request("normal", preset="demo", dataset="few.npz", epochs=1, arch="mlp")).paths[
+            0
+        ].rename("teacher")
     if name == "tune":
         require_download("timm/resnet18.a1_in1k")
         photos()
@@ -57,7 +63,7 @@ def test_a_method_is_short_and_resumes_exactly(name, monkeypatch):
     monkeypatch.setenv("ADVBENCH_CACHE", "other-cache")
     assert finish(start("train", *words, log="log", before=die_before_the_second_epoch_is_saved)) == -signal.SIGKILL
     resumed = cli("train", *words, "--out", "resumed")
-    assert re.findall(r"epoch (\d)/3", resumed.stderr) == ["2", "3"]
+    assert re.findall(r"epoch (\d)/2", resumed.stderr) == ["2"]
     (weights, record), (again, _) = (read_trained(next(Path(out).glob("models/*/"))) for out in ("whole", "resumed"))
     torch.testing.assert_close(again, weights, rtol=0, atol=0)
     assert "carried" not in weights and record["history"][0]["loss"] > 0

@@ -2,11 +2,14 @@
 
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from advbench.base.errors import InputError
 
@@ -30,16 +33,44 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off autocast and TF32, whatever the caller has set."""
     backends: Any = torch.backends
-    kernels = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
-    reduced = [(kernel, kernel.fp32_precision) for kernel in kernels if kernel.fp32_precision in ("tf32", "bf16")]
-    for kernel, _ in reduced:
-        kernel.fp32_precision = "ieee"
-    try:
+    kernels = (
+        backends.cuda.matmul,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.mkldnn.matmul,
+        backends.mkldnn.conv,
+    )
+    reduced = [kernel for kernel in kernels if kernel.fp32_precision in ("tf32", "bf16")]
+    with ExitStack() as stack:
+        for kernel in kernels:
+            stack.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
+        # torch refuses to read its older switches once they disagree with the newer ones, and models may read them.
+        with suppress(RuntimeError):
+            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        for kernel in reduced:
+            kernel.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):
             yield
-    finally:
-        for kernel, precision in reduced:
-            kernel.fp32_precision = precision
+
+
+@contextmanager
+def recurrence_without_cudnn() -> Iterator[None]:
+    """cuDNN has no backward pass for a recurrent layer in eval mode."""
+    enabled = torch.backends.cudnn.enabled
+
+    def switch(to: bool, module: nn.Module, *_values: Any) -> None:
+        if isinstance(module, nn.RNNBase):
+            torch.backends.cudnn.enabled = to
+
+    with (
+        register_module_forward_pre_hook(partial(switch, False)),
+        register_module_forward_hook(partial(switch, enabled), always_call=True),
+    ):
+        yield
 
 
 def describe_machine(device: torch.device) -> dict[str, str]:

@@ -20,6 +20,7 @@ _STANDARD_LIBRARY = str(Path(sysconfig.get_path("stdlib")))
 
 _texts: dict[Path, bytes] = {}
 _modules: dict[Path, ModuleType] = {}
+_library_names: set[str] = set()
 
 
 def text_of(path: Path) -> bytes:
@@ -39,11 +40,14 @@ def forget(path: Path) -> None:
 
 def imported_modules() -> dict[Path, ModuleType]:
     """The modules imported so far, less libraries. The text of any that is new is kept from now on."""
-    for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and (path := _editable_file(file)) and path not in _modules and path.is_file():
-            _modules[path] = module
-            text_of(path)
+    for name in sorted(sys.modules.keys() - _library_names):
+        file = getattr(module := sys.modules.get(name), "__dict__", {}).get("__file__")
+        if module and isinstance(file, str):
+            if not (path := _editable_file(file)):
+                _library_names.add(name)
+            elif path not in _modules and path.is_file():
+                _modules[path] = module
+                text_of(path)
     return _modules
 
 

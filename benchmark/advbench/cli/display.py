@@ -54,12 +54,14 @@ def print_rows(rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _print_alike(rows: Sequence[Mapping[str, Any]]) -> None:
-    from advbench.base.numbers import format_eps
+    from advbench.base.numbers import ANY_RADIUS, format_eps
     from advbench.results.flags import meaning
-    from advbench.results.schema import UNRELIABLE, attack_columns, is_unreliable
+    from advbench.results.schema import MEDIAN, RADII, UNRELIABLE, attack_columns, headline_of, is_unreliable
 
-    refused = ["refused"] * any(row.get("refused") is not None for row in rows)
-    scores = ["clean", *refused, *attack_columns([dict(row) for row in rows]), "worst"]
+    headline, attacks = headline_of(rows[0]), attack_columns([dict(row) for row in rows])
+    others = [name for name in ("refused", "mce") if any(row.get(name) is not None for row in rows)]
+    scores = ["clean", *others, *(attacks if headline == "worst" else ()), headline]
+    ends, style = (RADII[1:], ".4g") if headline == MEDIAN else (("worst_low", "worst_high"), ".1f")
 
     def line(row: Mapping[str, Any]) -> list[str]:
         varied = {"eps": format_eps(row["eps"]), **{name: row[name] for name in ("seed", "arch", "recipe")}}
@@ -69,21 +71,29 @@ def _print_alike(rows: Sequence[Mapping[str, Any]]) -> None:
             if len({each[name] for each in rows}) > 1 and value != ""
         ]
         name = " ".join(filter(None, [row["defense"], row["options"], *extras]))
-        numbers = ["" if row.get(column) is None else f"{row[column]:.1f}" for column in scores]
+        numbers = [
+            "" if row.get(column) is None else format(row[column], style if column == headline else ".1f")
+            for column in scores
+        ]
+        low, high = ("∞" if row[end] is None else format(row[end], style) for end in ends)
         if is_unreliable(row):
             numbers[-1] = f"≤{numbers[-1]}"
         return [
             name,
             row["flags"],
             *numbers,
-            f"{0 if is_unreliable(row) else row['worst_low']:.1f}–{row['worst_high']:.1f}",
+            f"{format(0, style) if is_unreliable(row) else low}–{high}",
             f"{row['passes']:,.0f}",
         ]
 
-    first, ranked = rows[0], sorted(rows, key=lambda row: (row["eps"], is_unreliable(row), -row["worst"]))
+    first, ranked = rows[0], sorted(rows, key=lambda row: (row["eps"], is_unreliable(row), -(row[headline] or 0)))
     radii = ", ".join(dict.fromkeys(format_eps(row["eps"]) for row in ranked))
     title = f"Accuracy (%) on {first['n']:,} images of {first['dataset']}, {first['norm']} {radii}"
+    title = title.removesuffix(f" {ANY_RADIUS}")
     print_table(["defense", "flags", *scores, "95% interval", "passes"], map(line, ranked), title=title, numbers_from=2)
+    if headline == "mean":
+        by_kind = ([name, *(f"{row[name]:.1f}" for row in ranked)] for name in attacks)
+        print_table(["corruption", *(row["defense"] for row in ranked)], by_kind, numbers_from=1)
     if any(map(is_unreliable, rows)):
         click.echo(f"{UNRELIABLE}: {meaning(UNRELIABLE)}")
 

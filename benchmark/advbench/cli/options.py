@@ -41,7 +41,11 @@ training_options = _together(
     click.option("--teacher-weights", metavar="FILE", help="A checkpoint to load into the --teacher."),
     click.option("--recipe", metavar="NAME", help="How to train it."),
     click.option("--epochs", type=int, metavar="N", help="Shorten or lengthen the recipe, keeping its shape."),
-    click.option("--norm", metavar="NAME", help="The threat: see `advbench list threats`.  [default: linf]"),
+    click.option(
+        "--norm",
+        metavar="NAME",
+        help="The threat, or a union such as linf+l2: see `advbench list threats`.  [default: linf]",
+    ),
     click.option("--eps", metavar="8/255", help="Its radius, or several.  [default: the data set's usual one]"),
     click.option("--train-eps", metavar="8/255", help="The radius to train at.  [default: a single --eps]"),
     click.option("--seed", metavar="0,1,2", help="One row for each.  [default: 0]"),
@@ -63,11 +67,13 @@ model_options = _together(
     ),
     click.option("--reject-class", type=int, metavar="K", help="The output that means 'refused'."),
     click.option("--n", type=int, metavar="N", help="Use the first N test images."),
-    click.option("--batch-size", type=int, metavar="B", help="Images per pass when attacking. It changes no verdict."),
+    click.option("--batch-size", type=int, metavar="B", help="Images per pass when attacking."),
 )
 
 attack_options = _together(
     click.option("--name", metavar="TEXT", help="The row's name.  [default: the defense's or the model's]"),
+    click.option("--target", metavar="K|next|random", help="Count only that class as a break, on a board of its own."),
+    click.option("--eight-bit", is_flag=True, default=None, help="Admit only images that an 8-bit file can hold."),
     click.option("--suite", metavar="NAME", help="The attacks to run.  [default: fast]"),
     click.option("--attack", metavar="A,B@view", help="Particular attacks instead. Their rows go to the custom board."),
     click.option(

@@ -36,6 +36,7 @@ def ascend_on(
     """
 
     def probe(points: Tensor, rows: Tensor, step: int) -> LossAndGradient:
+        points = threat.snap(points, images[rows]) if threat.eight_bit else points
         wanted = [column[rows] for column in (labels, *columns)]
         stream = randomness[rows].fork("step", 0 if same_draws else step)
         if isinstance(target, Target) and step < steps:
@@ -49,4 +50,5 @@ def ascend_on(
         return LossAndGradient(values, gradient, finished)
 
     start = threat.sample(images, randomness.fork("start")) if start is None else start
-    return ascend(probe, threat, images, start, rule, steps)
+    found = ascend(probe, threat, images, start, rule, steps)
+    return found._replace(points=threat.snap(found.points, images))

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from advbench.base.options import Configurable, changed_options
 from advbench.base.randomness import Randomness
+from advbench.data.corruptions import Corruptions
+from advbench.data.image_set import ImageSet
 from advbench.threats.threat import Threat, per_image
 
 DEFAULT_SUITE = "fast"
@@ -30,6 +32,10 @@ class Attack(Configurable):
     """True if the attack calls `target.spare()`. Its results then depend on those images too."""
     escalates: ClassVar[bool] = False
     """True if the attack tries harder for flags already in `target.flags`. Every chunk then gets every flag."""
+    follows_goal: ClassVar[bool] = False
+    """True if it reads the labels only through `target.goal`. No other attack is targeted, or ranks under a goal."""
+    minimal: ClassVar[bool] = False
+    """True if it looks for each image's smallest break. Its threat then has an infinite radius."""
     chunk_size: ClassVar[int] = 250
     """How many test images make one call, and so one unit of resuming and sharding."""
 
@@ -64,11 +70,15 @@ def as_attack(function: Callable[[Any, Tensor, Tensor, float], Tensor]) -> type[
 
 @dataclass(frozen=True)
 class Suite:
-    """A list of attacks. As a mapping, it gives the attack behind each column."""
+    """A list of attacks. As a mapping, it gives the attack behind each column.
+
+    In place of attacks it may have `corrupt(data set's name, test images)`.
+    """
 
     name: str
     attacks: Sequence[str] | Mapping[str, str]
     description: str = ""
+    corrupt: Callable[[str, ImageSet], Corruptions] | None = None
 
     @property
     def columns(self) -> dict[str, str]:

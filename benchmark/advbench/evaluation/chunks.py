@@ -1,8 +1,11 @@
 """Chunks of the test set, which are the unit of work, and what an attack did to one."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import torch
 
 from advbench.data.image_set import ImageSet
 from advbench.evaluation.judge import Verdicts
@@ -21,6 +24,7 @@ class Outcome:
     flags: frozenset[str]
     passes: int
     seconds: float
+    found_by: Counter[str] = field(default_factory=Counter)
 
     @property
     def reported_flags(self) -> frozenset[str]:
@@ -44,4 +48,12 @@ def merged(outcomes: Sequence[Outcome]) -> Outcome:
         frozenset().union(*(outcome.flags for outcome in outcomes)),
         sum(outcome.passes for outcome in outcomes),
         sum(outcome.seconds for outcome in outcomes),
+        sum((outcome.found_by for outcome in outcomes), Counter[str]()),
     )
+
+
+def worst_of(outcomes: Sequence[Outcome]) -> Outcome:
+    """Several attacks on one chunk as one."""
+    chosen = torch.stack([outcome.verdicts.selection for outcome in outcomes]).argmin(0)
+    whole, everyone = merged(outcomes), torch.arange(len(chosen), device=chosen.device)
+    return replace(whole, verdicts=Verdicts(*(column[chosen * len(chosen) + everyone] for column in whole.verdicts)))

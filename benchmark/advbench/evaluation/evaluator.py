@@ -1,6 +1,8 @@
 """The model under test is probed once, then attacked and judged a chunk of images at a time."""
 
+import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advbench.base.errors import InputError, ModelError, PluginError, unknown
+from advbench.base.errors import InputError, ModelError, PluginError, require, unknown
 from advbench.base.randomness import Randomness, derive_seed, seed_everything
+from advbench.data.corruptions import CorruptedImages
 from advbench.data.image_set import ImageSet
 from advbench.evaluation.attack import Attack, Search
 from advbench.evaluation.chunks import Outcome, chunks_of
@@ -23,7 +26,7 @@ from advbench.models.inspection import Inspection
 from advbench.models.readout import is_saturated
 from advbench.models.views import View, build_views
 from advbench.threats.goal import ANY_WRONG_CLASS, Goal
-from advbench.threats.threat import Threat
+from advbench.threats.threat import Threat, is_eight_bit
 
 
 class Evaluator:
@@ -46,6 +49,7 @@ class Evaluator:
         began = time.perf_counter()
         self.test_set, self.seed, self.device, self.goal, self._held_out = test_set, seed, device, goal, held_out
         self._speedups = speedups
+        self._originals = test_set.clean if isinstance(test_set, CorruptedImages) else test_set
         self._clean: dict[int, tuple[Tensor, ...]] = {}
         images, labels = test_set.batch(range(PROBE_IMAGES), device)
         self.host = Host(images, test_set.classes, batch_size)
@@ -53,7 +57,7 @@ class Evaluator:
         self.model = self.host.admit(model)
         with self.running():
             self.inspection = self.host.inspect(self.model)
-            choose_output(self.inspection, test_set)
+            choose_output(self.inspection, self._originals)
             if self.inspection.habits.kind != "labels":
                 test_set.check_outputs(self.inspection.logits.shape[1])
             goal.check(self.inspection.logits.shape[1], test_set.labels)
@@ -121,17 +125,31 @@ class Evaluator:
         """Raise InputError if the clean accuracy points to a slip in how the model was handed over."""
         passes = self.meter.passes
         with self.running():
-            check_clean(self.judge, self.test_set, self.device)
+            check_clean(self.judge, self._originals, self.device)
         self.setup_passes += self.meter.passes - passes
 
     def applies(self, search: Search, threat: Threat, surrogate: Target | None = None) -> bool:
-        return search.attack.serves(threat) and search.attack.applies(self.target_of(search, surrogate))
+        attack = search.attack
+        fits = attack.minimal == (threat.eps == math.inf) and (attack.follows_goal or not self.goal.own_labels)
+        return fits and all(map(attack.serves, threat.members)) and attack.applies(self.target_of(search, surrogate))
+
+    def check_threat(self, threat: Threat) -> None:
+        for rows in chunks_of(self.test_set) if threat.eight_bit else ():
+            is_on_grid = bool(is_eight_bit(self.test_set.batch(rows)[0]).all())
+            require(
+                is_on_grid, "Some test images lie between grey levels, so they cannot be held to 8 bits. Round them."
+            )
+
+    def batch(self, rows: range) -> tuple[Tensor, Tensor]:
+        """Test images, and their labels as the goal reads them."""
+        images, labels = self.test_set.batch(rows, self.device)
+        return images, self.goal.labels_for(images, labels, rows)
 
     def clean(self, rows: range) -> Outcome:
         """The verdicts on the unperturbed images. The first chunk also carries the cost of the probes."""
         began, passes = time.perf_counter(), self.meter.passes
         with self.running():
-            images, labels = self.test_set.batch(rows, self.device)
+            images, labels = self.batch(rows)
             verdicts = self._clean_verdicts(rows, images, labels, Randomness.for_images(images, self.seed))
         setup = (self.setup_passes, self.setup_seconds) if rows.start == 0 else (0, 0.0)
         spent = setup[0] + self.meter.passes - passes, setup[1] + time.perf_counter() - began
@@ -146,7 +164,7 @@ class Evaluator:
 
     def unattacked(self, rows: range, seed: int | None = None) -> tuple[Verdicts, Tensor, Randomness]:
         """A chunk's clean verdicts, its labels, and its draws under the evaluator's seed or another."""
-        images, labels = self.test_set.batch(rows, self.device)
+        images, labels = self.batch(rows)
         randomness = Randomness.for_images(images, self.seed if seed is None else seed)
         if seed not in (None, self.seed):
             with self.running():
@@ -175,23 +193,24 @@ class Evaluator:
             began, passes = time.perf_counter(), self.meter.passes
             # bf16 rounds a pixel by up to half a grey level, which would swamp a smaller perturbation.
             precision: Precision = "float32" if threat.per_pixel(images) < 1.5 / 255 else "bf16"
-            target = self.target_of(search, surrogate, precision, progress=progress, flags={*self.target.flags, *flags})
+            found_by, flags = Counter[str](), {*self.target.flags, *flags}
+            target = self.target_of(search, surrogate, precision, progress=progress, flags=flags, found_by=found_by)
 
             def consider(candidates: Any, chosen: Tensor, author: str) -> Verdicts:
-                checked = check_candidates(candidates, images[chosen], threat, author)
-                return self.judge.challenge(held, chosen, checked, labels, randomness)
+                checked = check_candidates(candidates, images[chosen], replace(threat, eight_bit=False), author)
+                return self.judge.challenge(held, chosen, threat.snap(checked, images[chosen]), labels, randomness)
 
-            robust = is_robust(held).nonzero()[:, 0]
+            robust = (is_robust(held) & self.goal.can_break(labels)).nonzero()[:, 0]
             if earlier is not None and len(robust):
                 held = consider(earlier.to(self.device)[robust], robust, "An earlier result")
-                robust = is_robust(held).nonzero()[:, 0]
+                robust = robust[is_robust(held)[robust]]
             if threat.eps and len(robust):
                 seed_everything(derive_seed(self.seed, search.name, rows.start), self.device)
                 draws = randomness[robust].fork(search.name)
                 candidates = _call(search.attack, target, images[robust], labels[robust], threat, draws)
                 held = consider(candidates, robust, f"Attack {search.name!r}")
                 self.inspection.check_unchanged()
-        return Outcome(held, frozenset(target.flags), self.meter.passes - passes, time.perf_counter() - began)
+        return Outcome(held, frozenset(target.flags), self.meter.passes - passes, time.perf_counter() - began, found_by)
 
 
 def _call(attack: Attack, *arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 """The model as an attack meets it: counted, batched and accelerated."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from advbench.base.errors import ModelError
 from advbench.base.randomness import Randomness
@@ -48,6 +50,7 @@ class Target(nn.Module):
     - `views` are targets whose gradients come from a view. `searched_views` names those worth trying by default.
     - `spare(count)` gives images and labels that are not scored, or None if there are none.
     - `flags` holds what is known to be odd about the model. An attack adds what it finds.
+    - `found_by` may count, by the name of a view, the images that it was the first to break. A row's page shows that.
     - `progress(fraction)` tells the user how far this call has got.
     """
 
@@ -69,6 +72,7 @@ class Target(nn.Module):
     surrogate: "Target | None" = None
     spare: Callable[[int], tuple[Tensor, Tensor] | None] = lambda _count: None
     progress: Callable[[float], None] = lambda _fraction: None
+    found_by: Counter[str] = field(default_factory=Counter)
 
     __setattr__ = object.__setattr__  # type: ignore[assignment]
 
@@ -144,7 +148,14 @@ class Target(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Differentiable logits, images × classes, from one draw: the target as an ordinary model."""
-        logits = join(self._map(self._view, lambda model, rows: model(images[rows])[0], len(images)))
+
+        def work(model: Classifier, rows: slice) -> Tensor:
+            if rows.stop - rows.start >= len(images) or not images.requires_grad:
+                return model(images[rows])[0]
+            # Were every batch's graph kept, the batch size would not bound the memory.
+            return checkpoint(model, images[rows], use_reentrant=False, early_stop=False)[0]
+
+        logits = join(self._map(self._view, work, len(images)))
         return logits + 0 * images.sum() if images.requires_grad else logits
 
     def logits(self, images: Tensor, randomness: Randomness | None = None, draws: int = EOT_DRAWS) -> Tensor:

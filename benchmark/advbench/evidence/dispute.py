@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from advbench.base.errors import InputError, require
+from advbench.base.numbers import ANY_RADIUS
 from advbench.evidence.consent import Consent
 from advbench.leaderboard.boards import update_all_boards
 from advbench.leaderboard.lookup import Families, find_run, out_of
@@ -49,6 +50,10 @@ def judge(row: str | Path, images: Any, out: str | Path = ".", *, by: str = "", 
 
     run = find_run(row, Path(out))
     require(not run.withdrawal_path.exists(), f"{run.name} is withdrawn, so it is on no board to be lowered.")
+    require(
+        run.record["eps"] != ANY_RADIUS,
+        f"{run.name} has no radius. Judge a row that has one: its breaks count here too.",
+    )
     own, on_record = RunRecords.of(run), flattened(Families().pooled(run))
     experiment = rebuild(run, Consent(**consent))
     _refuse_other_model(run, differences(run, experiment))

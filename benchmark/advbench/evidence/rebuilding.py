@@ -6,6 +6,7 @@ from typing import Any
 
 from advbench.base.digests import digest
 from advbench.base.errors import InputError
+from advbench.base.numbers import EIGHT_BIT
 from advbench.base.storage import read_record
 from advbench.evidence.consent import Consent
 from advbench.plugins.registry import Registry
@@ -13,6 +14,7 @@ from advbench.results.run_folder import IDENTIFYING_FIELDS, RunFolder
 from advbench.runs.experiment import Experiment
 from advbench.runs.model_under_test import trained_folder
 from advbench.runs.request import Request, split_setting
+from advbench.threats.threat import DEFAULT_NORM
 from advbench.training.checkpoint import DESCRIPTION, is_trained
 
 
@@ -31,7 +33,11 @@ def rebuild(run: RunFolder, consent: Consent) -> Experiment:
     named = str(asked.get("dataset") or record["dataset"])
     dataset = allowed(consent.dataset, "dataset") or (named if named in registry.entries("datasets") else "")
     defense = str(asked.get("defense") or "")
-    known = record["norm"] in registry.entries("threats") and (not defense or defense in registry.entries("defenses"))
+    norm, *limits = record["norm"].split(", ")
+    suite, norm = (norm, DEFAULT_NORM) if record.get("corruptions") else ("", norm)
+    known = set(norm.split("+")) <= set(registry.entries("threats")) and (
+        not defense or defense in registry.entries("defenses")
+    )
     lacking = {
         "model": not model,
         "weights": asked.get("weights") and not (weights or own or consent.model),
@@ -51,9 +57,12 @@ def rebuild(run: RunFolder, consent: Consent) -> Experiment:
         arch=consent.arch or (_built_on(run) if consent.trust and own else ""),
         reject_class=asked.get("reject_class"),
         dataset=str(dataset),
-        norm=record["norm"],
-        eps=repr(float(record["eps"])),
-        n=record["n"],
+        target=(record.get("goal") or {}).get("target", ""),
+        eight_bit=EIGHT_BIT.removeprefix(", ") in limits,
+        suite=suite,
+        norm=norm,
+        eps="" if suite else str(record["eps"]),
+        n=asked["n"] if suite else record["n"],
         seed=str(record["seed"]),
         set=tuple(settings),
         plugin=plugins,

@@ -62,7 +62,7 @@ class Rescoring:
             self.problems.append(f"{result['name']}: the record and the model disagree on whether the model is random.")
             return
         for rows, stored in chunks:
-            originals, labels = evaluator.test_set.batch(rows, evaluator.device)
+            originals, labels = evaluator.batch(rows)
             images = originals if stored is None else check_candidates(stored, originals, self.threat, "The record")
             self._check_claims_on_images(result, rows, originals, self.threat.size(images - originals).cpu().numpy())
             randomness = Randomness.for_images(originals, result.get("judge_seed", evaluator.seed))

@@ -197,7 +197,7 @@ def _rescore(own: RunRecords, consent: Consent, found: Verification) -> None:
         found.notes.append(f"{rescoring.ties} verdicts differ only where two logits are tied to within rounding.")
     if not rescoring.replays:
         found.notes.append("The model's draws cannot be replayed, so its scores were checked to within their noise.")
-    if 0 < rescoring.largest_change < 0.9 * threat.eps:
+    if 0 < rescoring.largest_change < 0.9 * threat.eps < math.inf:
         found.notes.append(
             f"No stored image is further than {rescoring.largest_change:.4g} out, though the threat is {threat}."
         )

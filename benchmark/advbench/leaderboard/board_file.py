@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from advbench.base.errors import InputError
+from advbench.base.numbers import TEXT_RADIUS
 from advbench.base.storage import FORMAT_VERSION, check_version, write_bytes
 from advbench.results.schema import (
     ATTACKS_COLUMN,
     LEADING,
     MEASURES,
+    RADII,
     TRAILING,
     VERSION_COLUMN,
     Row,
     attack_columns,
+    headline_of,
     is_unreliable,
     on_one_line,
 )
@@ -28,7 +31,7 @@ TEXT_COLUMNS = frozenset(
     ("defense", "options", "arch", "recipe", "dataset", "norm", "flags", "run", "suite", "versions", "images")
 ).union(("model_key", *SINCE_FORMAT_2))
 _WHOLE = frozenset(("parameters", "seed", "n", VERSION_COLUMN))
-_UNBOUNDED = _WHOLE | {"eps", "passes", "train_seconds", "attack_seconds"}
+_UNBOUNDED = _WHOLE | {"eps", "passes", "train_seconds", "attack_seconds", "mce", *RADII}
 _NEVER_EMPTY = _WHOLE | {"defense", "dataset", "norm", "eps", "clean", "worst", "worst_low", "worst_high", "run"}
 _COLUMNS = (*LEADING, *TRAILING, ATTACKS_COLUMN, VERSION_COLUMN)
 _REMEDY = "Correct it, or delete the file and rebuild it from the run folders with `advbench merge`."
@@ -49,7 +52,13 @@ def as_text(value: Any) -> Any:
 def board_text(rows: Sequence[Row], notes: Sequence[Mapping[str, str]] = ()) -> str:
     ranked = sorted(
         zip_longest(rows, notes, fillvalue=dict[str, Any]()),
-        key=lambda pair: (is_unreliable(row := pair[0]), -row["worst"], -row["clean"], row["run"], row["options"]),
+        key=lambda pair: (
+            is_unreliable(row := pair[0]),
+            -(row[headline_of(row)] or 0),
+            -row["clean"],
+            row["run"],
+            row["options"],
+        ),
     )
     attacks = attack_columns(row for row, _ in ranked)
     columns = [*LEADING, *attacks, *TRAILING, *(name for name in MEASURES if any(name in row for row in rows))]
@@ -118,8 +127,10 @@ def _is_attack(name: str, cells: Mapping[str, str], header: Sequence[str]) -> bo
     return bool(cells["suite"] and is_figure and first < header.index(name) < last)
 
 
-def _unrounded(eps: float, path: Path) -> float:
+def _unrounded(eps: float | str, path: Path) -> float | str:
     """A spreadsheet saves 8/255 as it shows it, in ten digits or in two. The board's name still has it whole."""
+    if isinstance(eps, str):
+        return eps
     if math.isclose(levels := round(eps * 255) / 255, eps, rel_tol=1e-6) and round(eps * 255) % 51:
         return levels
     named = re.search(r"_(\d+)-255", path.stem)
@@ -167,7 +178,7 @@ def _value(name: str, cell: str, decimal_comma: bool) -> Any:
         return "" if name in TEXT_COLUMNS else None
     if not name:
         raise ValueError("lies outside the board's columns")
-    if name in TEXT_COLUMNS:
+    if name in TEXT_COLUMNS or (name == "eps" and re.fullmatch(TEXT_RADIUS, cell)):
         return cell.removeprefix("'")
     number = _number(cell if name in _UNBOUNDED else cell.removesuffix("%").rstrip(), decimal_comma)
     if name in _WHOLE:

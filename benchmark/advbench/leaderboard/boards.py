@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from advbench.base.numbers import format_eps
+from advbench.base.numbers import ANY_RADIUS, format_eps
 from advbench.base.storage import locked, slug
 from advbench.leaderboard.board_file import BoardFile, read_board_file, write_board
 from advbench.leaderboard.notes import notes_for
@@ -15,8 +15,9 @@ from advbench.results.run_folder import RunFolder
 from advbench.results.schema import OVERALL, Row
 
 
-def board_name(dataset: str, norm: str, eps: float, suite: str = OVERALL) -> str:
-    return "_".join(map(slug, [dataset, norm, format_eps(eps), *([suite] if suite else [])]))
+def board_name(dataset: str, norm: str, eps: float | str, suite: str = OVERALL) -> str:
+    radius = [] if eps == ANY_RADIUS else [format_eps(eps).replace("+", "_")]
+    return "_".join(map(slug, [dataset, norm, *radius, *([] if suite in (OVERALL, norm) else [suite])]))
 
 
 def board_of(row: Row) -> str:
@@ -34,15 +35,19 @@ def _stored(out: Path, overall: str) -> dict[str, BoardFile]:
     paths = board_files(out / "leaderboards", overall)
     named = (path for path in paths if path.stem == overall or path.stem.startswith(f"{overall}_"))
     boards = {path.stem: read_board_file(path) for path in named}
-    return {name: board for name, board in boards.items() if any(board_of(row) == name for row in board.rows)}
+    return {
+        name: board
+        for name, board in boards.items()
+        if any(board_of(row) == name and _overall_of(row) == overall for row in board.rows)
+    }
 
 
-def check_boards(out: Path, dataset: str, norm: str, radii: Iterable[float]) -> None:
+def check_boards(out: Path, names: Iterable[str]) -> None:
     """Fail now, not after training, if the records cannot be read or the boards cannot be read or written."""
     with locked(out / "leaderboards" / "boards"):
         derived_rows(out)
-        for eps in radii:
-            _stored(out, board_name(dataset, norm, eps))
+        for name in names:
+            _stored(out, name)
 
 
 class Updated(NamedTuple):

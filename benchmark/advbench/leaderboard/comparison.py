@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from advbench.base.errors import InputError, require, unknown
-from advbench.base.numbers import format_eps, parse_number
+from advbench.base.numbers import ANY_RADIUS, format_eps, parse_number
 from advbench.leaderboard.lookup import Families, ambiguous, find_runs
 from advbench.leaderboard.rows import rows_of_run
 from advbench.results.flags import meaning
@@ -96,15 +96,19 @@ def compare(
 def _at_radius(name: str | Path, out: Path, eps: str | float | None) -> list[RunFolder]:
     runs = find_runs(name, out)
     if eps is None:
-        return runs
-    wanted, radii = format_eps(parse_number(eps, "eps")), [format_eps(checked_record(run)["eps"]) for run in runs]
+        return [run for run in runs if checked_record(run)["eps"] != ANY_RADIUS] or runs
+    wanted, radii = (
+        format_eps(eps if "+" in str(eps) else parse_number(eps, "eps")),
+        [format_eps(checked_record(run)["eps"]) for run in runs],
+    )
     if wanted not in radii:
         raise unknown(f"radius for {name}", wanted, set(radii))
     return [run for run, radius in zip(runs, radii, strict=True) if radius == wanted]
 
 
-def _setting(run: RunFolder) -> tuple[str, str, float]:
-    return checked_record(run)["images"], run.record["norm"], run.record["eps"]
+def _setting(run: RunFolder) -> tuple[str, str, str]:
+    require(checked_record(run)["eps"] != ANY_RADIUS, f"{run.name} has no radius to compare at. Name another run.")
+    return run.record["images"], run.record["norm"], format_eps(run.record["eps"])
 
 
 def _kind(run: RunFolder) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from advbench.results.run_records import records_that_count
 from advbench.results.schema import Row
 from advbench.results.worst_case import family_of
 
-DERIVATION_VERSION = 4
+DERIVATION_VERSION = 5
 """Raise it whenever the same records would give other rows."""
 
 

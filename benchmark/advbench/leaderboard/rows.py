@@ -5,11 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from advbench.base.numbers import ANY_RADIUS
+from advbench.results.corruption_scores import CorruptionScores
 from advbench.results.run_records import Result, RunRecords
 from advbench.results.schema import (
     BROUGHT,
     LEADING,
     OVERALL,
+    RADII,
     UNRELIABLE,
     Row,
     attack_column,
@@ -17,8 +20,17 @@ from advbench.results.schema import (
     on_one_line,
     percent,
 )
-from advbench.results.statistics import by_class, interval
-from advbench.results.worst_case import Columns, by_column, flattened, pooled, twins_of, with_other_breaks, worst_scores
+from advbench.results.statistics import by_class, interval, median_with_interval
+from advbench.results.worst_case import (
+    Columns,
+    by_column,
+    flattened,
+    pooled,
+    smallest_breaks,
+    twins_of,
+    with_other_breaks,
+    worst_scores,
+)
 
 TUNED = "custom-attack-options"
 
@@ -44,7 +56,7 @@ def _accuracies(columns: Mapping[str, Sequence[Result]]) -> Row:
 def _row(own: RunRecords, suite: str, columns: Columns, others: Sequence[str] = BROUGHT) -> Row:
     """The columns named in `others` count for the figure, but not for the row's flags, cost or versions."""
     results = flattened({name: group for name, group in columns.items() if name not in others})
-    worst, spent, record = worst_scores(flattened(columns)), (own.clean, *results), own.run.record
+    worst, spent, record = worst_scores(flattened(columns) or [own.clean]), (own.clean, *results), own.run.record
     flags = {*record["flags"], *(flag for result in spent for flag in result["flags"])}
     doubted = {result["attack"] for result in results if UNRELIABLE in result["flags"]}
     # The same search may since have found a grip, through a view or a surrogate.
@@ -56,7 +68,8 @@ def _row(own: RunRecords, suite: str, columns: Columns, others: Sequence[str] = 
     (low, high), refusal = interval(worst), (record.get("goal") or {}).get("reject_class")
     row = {name: record.get(name) for name in LEADING}
     row |= {name: on_one_line(value) for name, value in row.items() if isinstance(value, str)}
-    row |= {"eps": float(record["eps"]), "clean": percent(own.clean["scores"].mean()), **_accuracies(columns)}
+    eps = record["eps"] if isinstance(record["eps"], str) else float(record["eps"])
+    row |= {"eps": eps, "clean": percent(own.clean["scores"].mean()), **_accuracies(columns)}
     return row | {
         "worst": percent(worst.mean()),
         "worst_low": percent(low),
@@ -82,7 +95,9 @@ def _suite_columns(own: RunRecords) -> dict[str, Columns]:
     found = {}
     for name, suite in own.suites.items():
         named = {attack_column(column): result for column, result in suite["columns"].items()}
-        if any(named.values()) and all(str(result) in own.attacks for result in filter(None, named.values())):
+        if (any(named.values()) or not named) and all(
+            str(result) in own.attacks for result in filter(None, named.values())
+        ):
             found[name] = {column: [own.attacks[result]] if result else [] for column, result in named.items()}
     return found
 
@@ -95,6 +110,27 @@ def _overall(own: RunRecords, family: Sequence[RunRecords], columns: Columns, ot
     twins = twins_of(own, family)
     tuned = [each.is_tuned(result) for each in twins for result in each.attacks.values() if result["ranks"]]
     return {OVERALL: flagged(_row(own, OVERALL, columns, others), [TUNED] * all(tuned))} if tuned else {}
+
+
+def _on_corruptions(own: RunRecords, row: Row) -> Row:
+    """No image has a worst case here, so that column repeats the mean."""
+    found = CorruptionScores.of(own.clean["scores"], own.run.record["corruptions"])
+    count, mean = len(found.clean), percent(found.mean.mean())
+    row = (
+        {name: row[name] for name in LEADING}
+        | {name: percent(each.mean()) for name, each in found.by_corruption.items()}
+        | row
+    )
+    row |= {"n": count, "clean": percent(found.clean.mean()), "passes": round(row["passes"] * row["n"] / count, 1)}
+    row |= dict(zip(("worst_low", "worst_high"), map(percent, interval(found.mean)), strict=True))
+    row |= {"worst_class": percent(min(by_class(found.mean, own.run.record["labels"][:count]).values()))}
+    return row | {"worst": mean, "mean": mean} | ({} if found.mce is None else {"mce": percent(found.mce)})
+
+
+def _with_radii(row: Row, radii: np.ndarray) -> Row:
+    """If half of the images have no break at any radius, the search was lost."""
+    figures = [float(f"{each:.6g}") if each < np.inf else None for each in median_with_interval(radii)]
+    return flagged(row | dict(zip(RADII, figures, strict=True)), [UNRELIABLE] * (figures[0] is None))
 
 
 def rows_of_run(own: RunRecords, family: Sequence[RunRecords]) -> RunRows:
@@ -110,6 +146,10 @@ def rows_of_run(own: RunRecords, family: Sequence[RunRecords]) -> RunRows:
             columns = with_other_breaks(columns, flattened(everything), own.clean)
         options = sorted({str(option) for name in names for option in own.suites[name]["options"]})
         row = _row(own, own.suites[names[0]]["suite"], columns) | {"attack_options": on_one_line(" ".join(options))}
+        if own.run.record.get("corruptions"):
+            row = _on_corruptions(own, row)
+        elif row["eps"] == ANY_RADIUS:
+            row = _with_radii(row, smallest_breaks(own, family))
         rows.listed[key] = flagged(row, [TUNED] * tuned)
         for name in names:
             rows.asked[name] = key, {"options": _options_as_asked(own, name), **_accuracies(suites[name])}

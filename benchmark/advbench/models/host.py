@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from advbench.base.errors import require
-from advbench.base.hardware import full_precision
+from advbench.base.hardware import full_precision, recurrence_without_cudnn
 from advbench.base.randomness import Randomness, preserving_global_state
 from advbench.models.acceleration import Copies, accelerate
 from advbench.models.adapter import as_module
@@ -50,6 +50,8 @@ class Host:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(full_precision(self.device))
             stack.enter_context(preserving_global_state(self.device))
+            if any(isinstance(module, nn.RNNBase) for module in self.guard.attributes):
+                stack.enter_context(recurrence_without_cudnn())
             if "torch._dynamo" in sys.modules:
                 # A compiled model would compile again for every batch size, and cannot be looked into.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))

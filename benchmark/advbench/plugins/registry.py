@@ -1,7 +1,9 @@
 """Load plugins, and look up what they offer."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -10,7 +12,8 @@ from typing import Any, NamedTuple
 
 import pluggy
 
-from advbench.base.errors import InputError, PluginError, unknown
+from advbench.base.errors import InputError, PluginError, require, unknown
+from advbench.base.numbers import ANY_RADIUS
 from advbench.base.options import configure, option_values
 from advbench.base.progress import say
 from advbench.base.sources import imported_modules
@@ -20,6 +23,7 @@ from advbench.plugins import hookspec
 from advbench.plugins.user_files import import_file
 from advbench.plugins.validation import check_hooks, check_offer
 from advbench.threats.threat import Threat
+from advbench.threats.union import Union
 from advbench.training.network import Architecture
 
 KINDS = {
@@ -136,9 +140,24 @@ class Registry:
                 return architecture, match.groups()
         return self.get("architectures", name), ()
 
-    def threat(self, norm: str, eps: str | float) -> Threat:
+    def threat(self, norm: str, eps: str | float, eight_bit: bool = False) -> Threat:
+        """Names and radii that are joined by plus signs give their union."""
+        kinds = self.threat_kinds(norm)
+        if len(kinds) == 1:
+            return replace(kinds[0](math.inf) if eps == ANY_RADIUS else kinds[0].parse(eps), eight_bit=eight_bit)
+        radii = str(eps).split("+")
+        require(len(radii) == len(kinds), f"{norm} needs {len(kinds)} radii joined by +, as in 8/255+0.5, not {eps}.")
+        parts = tuple(replace(kind.parse(each), eight_bit=eight_bit) for kind, each in zip(kinds, radii, strict=True))
+        require(all(each.eps for each in parts), f"Each radius of {norm} must be above 0.")
+        return Union(1.0, parts, eight_bit=eight_bit)
+
+    def threat_kinds(self, norm: str) -> list[type[Threat]]:
         """Libraries write Linf and L2, so the case of a name counts only where it tells two apart."""
-        return self.get("threats", norm if norm in self.entries("threats") else str(norm).lower()).parse(eps)
+        known = self.entries("threats")
+        names = [norm] if norm in known else [each.strip() for each in str(norm).split("+")]
+        kinds = [self.get("threats", name if name in known else name.lower()) for name in names]
+        require(len(set(kinds)) == len(kinds), f"{norm} names a threat twice.")
+        return kinds
 
     def dataset(self, name: str) -> Dataset:
         path = Path(name).expanduser()

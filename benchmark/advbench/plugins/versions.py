@@ -6,9 +6,11 @@ A built-in one declares it, and pinned verdicts in the tests hold it to that. An
 from functools import cache
 from importlib.metadata import distribution
 
+from advbench.base.digests import digest
 from advbench.evaluation.attack import Attack
 from advbench.models.fingerprint import code_digest
 from advbench.threats.threat import Threat
+from advbench.threats.union import Union
 
 
 @cache
@@ -18,6 +20,8 @@ def _built_in_packages() -> set[str]:
 
 def edits_of(plugin: Attack | Threat) -> list[str]:
     """A digest of the plugin's code, to add to a key. There is none for a built-in plugin."""
+    if isinstance(plugin, Union):
+        return [digest(edits)] if (edits := [each for member in plugin.members for each in edits_of(member)]) else []
     return [] if type(plugin).__module__.partition(".")[0] in _built_in_packages() else [code_digest(plugin)]
 
 

@@ -35,7 +35,7 @@ class Credits:
     def __init__(self, homes: Iterable[Path] = ()) -> None:
         self.tables: dict[str, dict[str, str]] = {}
         for path in filter(Path.is_file, (home / CREDITS for home in homes)):
-            self.tables |= {name: _checked(table, f"{path}, [{name}]") for name, table in read_toml(path).items()}
+            self.tables |= {name: checked_credit(table, f"{path}, [{name}]") for name, table in read_toml(path).items()}
 
     def of(self, row: Row) -> Credit:
         wide, *narrow = (self.tables.get(name, {}) for name in _names(row))
@@ -48,7 +48,7 @@ class Credits:
             say(f"{CREDITS} names no published row in: {', '.join(sorted(unused))}")
 
 
-def _checked(table: object, where: str) -> dict[str, str]:
+def checked_credit(table: object, where: str) -> dict[str, str]:
     if not isinstance(table, Mapping):
         raise InputError(f'{where} must be a table, as in [phaseat] and then authors = "…" on the next line.')
     for name in table.keys() - (known := [each.name for each in fields(Credit)]):

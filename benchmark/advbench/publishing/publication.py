@@ -12,10 +12,12 @@ from advbench.evidence.archive import pack
 from advbench.leaderboard.board_file import board_text, read_board
 from advbench.leaderboard.boards import board_files
 from advbench.leaderboard.lookup import Families
+from advbench.publishing.boards import Board, boards_of
 from advbench.publishing.credits import Credits
 from advbench.publishing.folder import Content, replace_contents
 from advbench.publishing.formats import latex, markdown, robustbench
-from advbench.publishing.standings import Board, boards_of
+from advbench.publishing.paper_tables import chosen_sheets
+from advbench.publishing.sheets import Sheet
 from advbench.results.run_files import file_name_of
 from advbench.results.run_folder import RunFolder
 from advbench.results.run_records import checked_record
@@ -66,6 +68,7 @@ def publish(
     runs = _runs_at_hand(boards, homes)
     folder = Path(out) / "site" if to is None else Path(to).expanduser()
     files = _table_files(title, boards, formats, folder)
+    files += _chosen_files([] if named else chosen_sheets(Path(out), boards, runs), formats)
     packed = dict(_evidence(boards, runs)) if evidence else {}
     files += [(f"evidence/{name}.zip", write) for name, write in packed.items()]
     if "site" in formats:
@@ -136,6 +139,12 @@ def _table_files(
         entries = (entry for board in overall for entry in robustbench.board_entries(board, folder / "robustbench"))
         files += [(f"robustbench/{path}", text) for path, text in entries]
     return files
+
+
+def _chosen_files(sheets: Sequence[Sheet], formats: Sequence[str]) -> list[tuple[str, Content]]:
+    writers = {"latex": ("tex", latex.sheet_latex), "markdown": ("md", markdown.sheet_markdown)}
+    wanted = [writer for name, writer in writers.items() if name in formats]
+    return [(f"tables/{sheet.label}.{suffix}", write(sheet) + "\n") for sheet in sheets for suffix, write in wanted]
 
 
 def _evidence(boards: Sequence[Board], runs: Mapping[str, RunFolder]) -> Iterator[tuple[str, Content]]:

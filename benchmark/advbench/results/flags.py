@@ -6,6 +6,7 @@ _MEANINGS = {
     "rugged": "The model is far from linear within the ball, so the search added restarts and gradient-free queries.",
     "escalated": "The search had reason to doubt its usual effort on this model, and went on to search harder.",
     "finite-differences": "Gradients estimated from the model's outputs broke images that its own gradients did not.",
+    "radius-by-radius": "Following gradients gave radii that were too large, so the search was run at each radius.",
     "labels-only": "Gradients and scores missed breaks that certainly exist, so the model was attacked by its labels.",
     "unreliable": "The search had no grip on this model, so the figure is only an upper bound and has no rank. "
     "Supply the network itself, a view of it, or a surrogate.",
@@ -16,6 +17,7 @@ _MEANINGS = {
     "catastrophic-overfitting": "In training, robustness to one step rose as robustness to many steps collapsed.",
     "extra-data": "Training mixed in images from outside the data set's training split.",
     "test-in-training": "Some of the test images are training images too, so the accuracies may be too high.",
+    "generated": "These corruptions were generated here, so the figures do not compare with those on a published set.",
     "custom-attack-options": "The figure rests on attacks whose options are not the defaults.",
     "disputed": "Somebody brought adversarial images that beat the attacks on record. Worst includes them.",
     "other-version": "This row met another version of {} than the newest on this board.",

@@ -1,11 +1,13 @@
 """A run's records, read and checked."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from advbench.base.errors import InputError
+from advbench.base.numbers import TEXT_RADIUS
 from advbench.results.run_folder import CLEAN, RunFolder
 
 Result = Mapping[str, Any]
@@ -14,7 +16,7 @@ _RECORD_TYPES: dict[str, Any] = {
     **dict.fromkeys(("seed", "n", "parameters"), int),
     **dict.fromkeys(("flags", "labels"), list),
     **dict.fromkeys(("judge", "request"), dict),
-    "eps": int | float,
+    "eps": int | float | str,
     "train_seconds": int | float | None,
 }
 _RESULT_TYPES: dict[str, Any] = {
@@ -89,7 +91,9 @@ def same_images(clean: Result, keys: str) -> np.ndarray:
 
 def checked_record(run: RunFolder) -> dict[str, Any]:
     _check_types(run.record, _RECORD_TYPES, run.record_path)
-    if not 0 < run.record["n"] == len(run.record["labels"]) or not 0 <= run.record["eps"] < np.inf:
+    eps = run.record["eps"]
+    is_radius = re.fullmatch(TEXT_RADIUS, eps) if isinstance(eps, str) else 0 <= eps < np.inf
+    if not (0 < run.record["n"] == len(run.record["labels"]) and is_radius):
         raise InputError(f"{run.record_path} is damaged: its n, labels or eps cannot be right. Restore or delete it.")
     return run.record
 

@@ -9,8 +9,10 @@ TRAILING = (
     *("worst", "worst_low", "worst_high", "flags", "passes", "train_seconds", "attack_seconds", "run"),
     *("suite", "versions", "images", "model_key", "method", "attack_options"),
 )
-MEASURES = ("worst_class", "refused")
-"""Percentages that are no attack's. A board has these columns only where they apply."""
+MEDIAN = "median_radius"
+RADII = (MEDIAN, "median_low", "median_high")
+MEASURES = ("worst_class", "refused", "mean", "mce", *RADII)
+"""Figures that are no attack's. A board has these columns only where they apply."""
 ATTACKS_COLUMN = "attacks"
 """In a board's file, it tells the attacks' columns from the user's own."""
 VERSION_COLUMN = "format_version"
@@ -61,6 +63,11 @@ def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> list[list[Ro
 def method_of(row: Mapping[str, Any]) -> str:
     """Only rows that agree in this are seeds of one thing. A model that was brought, with no recipe, is its own."""
     return str(row.get("method") or ("" if row["recipe"] else row["model_key"]))
+
+
+def headline_of(row: Mapping[str, Any]) -> str:
+    """The column that a row's board is ranked by."""
+    return MEDIAN if MEDIAN in row else "mean" if "mean" in row else "worst"
 
 
 def is_unreliable(row: Mapping[str, Any]) -> bool:

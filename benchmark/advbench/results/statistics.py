@@ -137,3 +137,10 @@ def _whole_steps(values: np.ndarray) -> np.ndarray:
     """The values in units of their common denominator. Scores are counts of draws, so they have a small one."""
     denominators = (Fraction(value).limit_denominator(_FINEST_STEPS).denominator for value in np.unique(values))
     return np.rint(values * min(math.lcm(*denominators), _FINEST_STEPS)).astype(np.int64)
+
+
+def median_with_interval(values: np.ndarray) -> tuple[float, float, float]:
+    """The median, and the two order statistics that hold it with a chance of about 95%."""
+    ordered = np.sort(values)
+    outside = max(0, math.floor((len(values) - 1.96 * math.sqrt(len(values))) / 2) - 1)
+    return float(np.median(ordered)), float(ordered[outside]), float(ordered[-1 - outside])

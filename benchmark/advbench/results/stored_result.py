@@ -1,5 +1,6 @@
 """One attack's result in a run's folder: a file for each chunk, and a record once they are all there."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +37,8 @@ class StoredResult:
         with opened_tensors(path) as (file, record):
             columns = [file.get_tensor(name) for name in Verdicts._fields[1:]]
         images = columns[0][:0] if originals is None else torch.from_numpy(stored_images(path, originals.cpu().numpy()))
-        return Outcome(Verdicts(images, *columns), frozenset(record["flags"]), record["passes"], record["seconds"])
+        spent = record["passes"], record["seconds"], Counter[str](record.get("found_by"))
+        return Outcome(Verdicts(images, *columns), frozenset(record["flags"]), *spent)
 
     def chunks(self, count: int) -> Iterator[range]:
         """The rows of each chunk in turn, up to the first `count` images."""
@@ -57,6 +59,7 @@ class StoredResult:
     ) -> None:
         """Without `changes`, the images are kept whole."""
         record = {"flags": sorted(outcome.flags), "passes": outcome.passes, "seconds": outcome.seconds}
+        record["found_by"] = dict(outcome.found_by)
         tensors = outcome.verdicts._asdict()
         if changes:
             del tensors["images"]
@@ -83,6 +86,7 @@ class StoredResult:
             "flags": sorted(whole.reported_flags),
             "passes": whole.passes,
             "seconds": whole.seconds,
+            "found_by": dict(whole.found_by.most_common()),
             "scores": [int(score) if score.is_integer() else score for score in verdicts.scores.tolist()],
             # A deterministic model's scores already order its candidates.
             "selection": verdicts.selection.round(decimals=7).tolist() if "randomized" in whole.flags else None,

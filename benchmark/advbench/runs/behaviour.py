@@ -104,6 +104,7 @@ class _Check:
         was_random = "randomized" in stored.flags
         if was_random != self.judge.model.randomized or labels.max() >= self.evaluator.target.classes:
             return False
+        labels = self.judge.goal.labels_for(images, labels, range(len(images)))
         now = self.judge.score(images, labels, Randomness.for_images(images, run.record["seed"]), images)
         is_close = not self.replays or bool((now.lead - then.lead).abs().median() <= self._tolerance)
         return is_close and self._scores_alike(now, then.scores)
@@ -134,8 +135,8 @@ class _Check:
         count, is_clean = min(record["n"], len(test_set)), result is own.clean
         for rows in (each for each in chunks_of(test_set) if each.start < count) if is_clean else stored.chunks(count):
             rows = range(rows.start, min(rows.stop, count, rows.start + 8 * (most or count)))
-            originals, labels = test_set.batch(rows, device)
-            shared = labels.cpu().numpy() == record["labels"][rows.start : rows.stop]
+            originals, labels = self.evaluator.batch(rows)
+            shared = test_set.labels[rows.start : rows.stop].cpu().numpy() == record["labels"][rows.start : rows.stop]
             if not is_same_set:
                 shared &= same_images({"keys": own.clean["keys"][8 * rows.start :]}, image_keys(originals))
             then = torch.from_numpy(result["scores"][rows.start : rows.stop]).to(device)

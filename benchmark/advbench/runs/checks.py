@@ -10,7 +10,7 @@ from advbench.base.randomness import repeatably
 from advbench.base.storage import cache_folder, read_tensor_record
 from advbench.evaluation.attack import Search
 from advbench.evaluation.evaluator import Evaluator
-from advbench.leaderboard.boards import check_boards
+from advbench.leaderboard.boards import board_name, check_boards
 from advbench.results.run_folder import keep_images_out_of_git
 from advbench.runs.experiment import Experiment
 from advbench.runs.model_cache import CachedTraining
@@ -39,7 +39,9 @@ def check_output(experiment: Experiment) -> None:
     for folder in (out, out / "runs", out / "leaderboards"):
         check_writable(folder)
     keep_images_out_of_git(out)
-    check_boards(out, experiment.dataset.name, experiment.threats[0].norm, [each.eps for each in experiment.threats])
+    check_boards(
+        out, [board_name(experiment.dataset.name, **experiment.test_of(each)) for each in experiment.recorded_threats]
+    )
 
 
 def check_for_training(experiment: Experiment) -> None:
@@ -56,10 +58,12 @@ def check_for_attack(experiment: Experiment) -> None:
     # A model that advbench trained takes the images and labels as they are.
     if request.model and request.clean_check and not experiment.model.folder:
         evaluator.check_clean()
+    evaluator.check_threat(experiment.threats[0])
     applies = [_applies(experiment, evaluator, search) for search in searches.values()]
     require(
-        any(applies),
-        f"None of {', '.join(searches)} applies to {experiment.title} under {request.norm}. Choose other attacks.",
+        any(applies) or bool(experiment.corrupt),
+        f"None of {', '.join(searches)} applies to {experiment.title} under {experiment.threats[0]}. "
+        "Choose other attacks.",
     )
 
 

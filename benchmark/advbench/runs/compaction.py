@@ -1,5 +1,6 @@
 """Store each adversarial image in the coarsest form that the judge scores the same."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -27,7 +28,9 @@ def _agree(first: Verdicts, second: Verdicts, rows: Tensor) -> Tensor:
 def _rounded(change: Tensor, threat: Threat, coarseness: float) -> tuple[np.ndarray, np.ndarray]:
     largest, typical = change.abs().amax((1, 2, 3)).clamp_min(1e-30), change.square().mean((1, 2, 3)).sqrt()
     steps = largest / (largest / (coarseness * typical)).round().clamp(1, 127)
-    levels = (change / per_image(steps)).round()
+    if threat.eight_bit:
+        steps = (steps * 255).round().clamp_min(1) / 255
+    levels = (change / per_image(steps)).round().clamp(-127, 127)
     # Rounding can lengthen a change.
     steps *= (threat.eps / threat.size(levels * per_image(steps))).nan_to_num(1).clamp(1e-3, 1)
     return steps.cpu().numpy(), levels.to(torch.int8).cpu().numpy()
@@ -38,12 +41,14 @@ def compacted(
 ) -> tuple[Outcome, Changes]:
     """The outcome without its images, and those as changes. An image that did no harm is not kept at all."""
     (clean, labels, randomness), found = unattacked, outcome.verdicts
+    found = Verdicts(*(column.to(labels.device) for column in found))
     originals, everyone = clean.images.cpu().numpy(), torch.arange(len(labels), device=labels.device)
     steps, levels = np.zeros(len(labels), np.float32), np.zeros(originals.shape, np.int8)
     selection, sizes = clean.selection.clone(), torch.zeros(len(labels), device=labels.device)
     rows = everyone[~_agree(clean, found, everyone)]
     with evaluator.running():
-        for coarseness in (each for each in STEPS if len(rows)):
+        # With no radius to keep to, rounding would blur the size of a smallest break.
+        for coarseness in (each for each in STEPS if len(rows) and threat.eps < math.inf):
             places = rows.cpu().numpy()
             steps[places], levels[places] = _rounded(found.images[rows] - clean.images[rows], threat, coarseness)
             images = torch.from_numpy(changed(originals[places], steps[places], levels[places])).to(rows.device)

@@ -49,7 +49,10 @@ class Job:
 def complete(experiment: Experiment, outline: Outline, attack: Callable[[Job], None]) -> str:
     """Return the name of the suite's record."""
     folder, columns = RunFolder(outline.path), outline.columns
-    require(any(columns.values()), f"None of {', '.join(columns)} applies to the trained model. Choose other attacks.")
+    require(
+        any(columns.values()) or not columns,
+        f"None of {', '.join(columns)} applies to the trained model. Choose other attacks.",
+    )
     for column, pending in columns.items():
         if pending and not folder.result_path(pending.result).exists():
             with folder.locked(pending.result):

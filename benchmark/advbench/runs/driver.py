@@ -9,7 +9,7 @@ from advbench.base.errors import require
 from advbench.base.progress import tracking
 from advbench.data.image_set import ImageSet
 from advbench.evaluation.attack import Attack, Search
-from advbench.evaluation.chunks import Outcome, chunks_of
+from advbench.evaluation.chunks import Outcome, chunks_of, worst_of
 from advbench.evaluation.evaluator import Evaluator
 from advbench.evaluation.target import Target
 from advbench.threats.threat import Threat
@@ -59,7 +59,10 @@ def sweep(
 
 @dataclass(frozen=True)
 class ChunkAttack:
-    """The work of a sweep. `smaller` holds the same attack's images at a smaller radius, to start from."""
+    """The work of a sweep. `smaller` holds the same attack's images at a smaller radius, to start from.
+
+    Under a union, `members` hold the same attack's finished results, of which each image gets its worst.
+    """
 
     title: str
     evaluator: Evaluator
@@ -68,6 +71,7 @@ class ChunkAttack:
     surrogate: Target | None
     store: Store
     smaller: Store | None = None
+    members: Sequence[Store] = ()
 
     def __call__(self, flags: frozenset[str], rounds: Rounds) -> None:
         count = len(self.evaluator.test_set)
@@ -82,6 +86,8 @@ class ChunkAttack:
                     self.store.write(rows, self._attack(rows, flags, progress), earlier)
 
     def _attack(self, rows: range, flags: frozenset[str], progress: Callable[[float], None]) -> Outcome:
+        if self.members:
+            return worst_of([*filter(None, (each.read(rows) for each in self.members))])
         before = self.store.read(rows)
         start = before or (self.smaller and self.smaller.read(rows))
         after = self.evaluator.attack(
@@ -95,4 +101,7 @@ class ChunkAttack:
         )
         if before is None:
             return after
-        return replace(after, passes=before.passes + after.passes, seconds=before.seconds + after.seconds)
+        found_by = before.found_by | after.found_by
+        return replace(
+            after, passes=before.passes + after.passes, seconds=before.seconds + after.seconds, found_by=found_by
+        )

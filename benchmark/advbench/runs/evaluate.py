@@ -1,5 +1,6 @@
 """`evaluate`: attack a model in memory, and put nothing on record."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -15,8 +16,10 @@ from torch.utils.data import Dataset as TorchDataset
 
 from advbench.base.errors import require
 from advbench.base.hardware import pick_device
+from advbench.base.numbers import ANY_RADIUS
 from advbench.base.progress import say
 from advbench.base.randomness import preserving_global_state
+from advbench.data.corruptions import CorruptedImages
 from advbench.data.image_set import ArrayImages, ImageSet
 from advbench.data.streamed import StreamedImages
 from advbench.evaluation.attack import DEFAULT_SUITE, Attack, Search
@@ -27,6 +30,7 @@ from advbench.evaluation.target import Target
 from advbench.models.adapter import Function
 from advbench.models.normalisation import Normalisation, Normalised
 from advbench.plugins.registry import Registry
+from advbench.results.corruption_scores import CorruptionScores
 from advbench.results.flags import meaning
 from advbench.results.run_folder import RunFolder
 from advbench.results.schema import UNRELIABLE
@@ -34,7 +38,8 @@ from advbench.results.statistics import by_class, interval, worst_choice
 from advbench.results.stored_result import StoredResult
 from advbench.runs.compaction import OnDisk
 from advbench.runs.driver import ChunkAttack, sweep
-from advbench.threats.goal import ANY_WRONG_CLASS, Goal, goal_from
+from advbench.threats.goal import ANY_WRONG_CLASS, Goal
+from advbench.threats.targeted import goal_from
 from advbench.threats.threat import DEFAULT_NORM, Threat
 
 
@@ -57,6 +62,8 @@ class Report:
     robust_by_class: dict[int, float]
     refused: float | None = None
     """The share of clean images that the model refused, if it has a reject class."""
+    radii: Tensor | None = None
+    """From the radius suite, the size of each image's smallest break: 0 if it is wrong anyway, and infinite if none."""
 
     @property
     def worst_class(self) -> int:
@@ -87,6 +94,8 @@ def evaluate(
     goal: Goal = ANY_WRONG_CLASS,
     normalize: Normalisation | None = None,
     reject_class: int | None = None,
+    targets: Any = None,
+    eight_bit: bool = False,
     clean_check: bool = True,
     plugins: Sequence[str | Path] = (),
     batch_size: int | None = None,
@@ -101,13 +110,18 @@ def evaluate(
     """
     with torch.inference_mode(False):
         registry = Registry(plugins)
-        threat = registry.threat(norm, eps)
         settings = registry.group_settings(options or {}, kinds=("attacks",))
         searches = registry.searches(
             suite, [attacks] if isinstance(attacks, str | type | Attack) else attacks, settings
         )
         test_set = _test_set(images, labels)
-        require(reject_class is None or goal is ANY_WRONG_CLASS, "Give either a goal or a reject_class, not both.")
+        is_minimal = any(search.attack.minimal for search in searches.values())
+        corrupt = None if attacks else registry.get("suites", suite).corrupt
+        threat = registry.threat(norm, ANY_RADIUS if is_minimal or corrupt else eps, eight_bit)
+        test_set = CorruptedImages(test_set, corrupt("", test_set)) if corrupt else test_set
+        if reject_class is not None or targets is not None:
+            require(goal is ANY_WRONG_CLASS, "A goal takes the place of reject_class and targets. Give only one.")
+            goal = goal_from(reject_class, targets)
         if normalize is not None:
             model = Normalised(model if isinstance(model, nn.Module) else Function(model), normalize)
         views = [views] if callable(views) else views
@@ -120,10 +134,13 @@ def evaluate(
             batch_size=batch_size,
             views=registry.all("views"),
             given_views=given,
-            goal=goal if reject_class is None else goal_from(reject_class),
+            goal=goal,
         )
         if clean_check:
             evaluator.check_clean()
+        evaluator.check_threat(threat)
+        if isinstance(test_set, CorruptedImages):
+            return _report_on_corruptions(evaluator, test_set)
         return report_on(evaluator, searches, threat, None if surrogate is None else evaluator.surrogate(surrogate))
 
 
@@ -191,30 +208,32 @@ def report_on(
     """Run each column's search on the evaluator's model."""
     test_set, device = evaluator.test_set, evaluator.test_set.labels.device
     applicable = [each for each in dict.fromkeys(searches.values()) if evaluator.applies(each, threat, surrogate)]
+    tries = [(search, member) for search in applicable for member in threat.members]
     require(bool(applicable), f"None of {', '.join(searches)} applies to this model under {threat.norm}.")
     clean = merged([evaluator.clean(rows).without_images() for rows in chunks_of(test_set)])
     folder = TemporaryDirectory(prefix="advbench-") if isinstance(test_set, StreamedImages) else None
     stores: list[Any] = [
-        OnDisk(StoredResult(RunFolder(Path(folder.name)), str(place)), evaluator, threat)
+        OnDisk(StoredResult(RunFolder(Path(folder.name)), str(place)), evaluator, member)
         if folder
         else _InMemory(device)
-        for place in range(len(applicable))
+        for place, (_, member) in enumerate(tries)
     ]
     results = {}
-    for search, store in zip(applicable, stores, strict=True):
-        work = ChunkAttack(search.name, evaluator, search, threat, surrogate, store)
+    for (search, member), store in zip(tries, stores, strict=True):
+        work = ChunkAttack(search.name, evaluator, search, member, surrogate, store)
         chunks, read = sweep(search.attack, test_set, store.rounds, work), store.stored.read if folder else store.read
-        results[search] = merged([read(rows).without_images() for rows in chunks])
+        results[search, member] = merged([read(rows).without_images() for rows in chunks])
     verdicts = [result.verdicts for result in results.values()]
-    choice = worst_choice([each.scores.cpu() for each in verdicts], [each.selection.cpu() for each in verdicts])
-    chosen, everyone = torch.from_numpy(choice).to(device), torch.arange(len(test_set), device=device)
-    scores = torch.stack([each.scores for each in verdicts])[chosen, everyone]
+    (chosen, scores), everyone = _worst(verdicts, device), torch.arange(len(test_set), device=device)
     adversarial = (
         StreamedResults(test_set, [store.stored for store in stores], chosen, folder)
         if folder
         else _gathered(stores, chosen, test_set)
     )
-    accuracies = {search: float(result.verdicts.scores.mean()) for search, result in results.items()}
+    accuracies = {
+        search: float(_worst([results[search, member].verdicts for member in threat.members], device)[1].mean())
+        for search in applicable
+    }
     spent, refusal = [clean, *results.values()], evaluator.goal.record.get("reject_class")
     flags = sorted({flag for each in spent for flag in each.reported_flags})
     if UNRELIABLE in flags:
@@ -225,12 +244,43 @@ def report_on(
         {name: accuracies.get(search) for name, search in searches.items()},
         scores,
         adversarial,
-        torch.stack([each.predictions for each in verdicts])[chosen, everyone],
+        torch.stack([each.predictions for each in verdicts]).to(device)[chosen, everyone],
         flags,
         sum(each.passes for each in spent) / len(test_set),
         by_class(clean.verdicts.scores.cpu(), test_set.labels.cpu()),
         by_class(scores.cpu(), test_set.labels.cpu()),
         None if refusal is None else float((clean.verdicts.predictions == refusal).double().mean()),
+        _radii(test_set, adversarial, scores, threat) if threat.eps == math.inf else None,
+    )
+
+
+def _worst(verdicts: Sequence[Verdicts], device: torch.device) -> tuple[Tensor, Tensor]:
+    """For each image, the place of the verdicts that did best on it, and their score."""
+    scores = torch.stack([each.scores.cpu() for each in verdicts])
+    chosen = torch.from_numpy(worst_choice(list(scores), [each.selection.cpu() for each in verdicts]))
+    return chosen.to(device), scores.gather(0, chosen[None])[0].to(device)
+
+
+def _radii(test_set: ImageSet, adversarial: Any, scores: Tensor, threat: Threat) -> Tensor:
+    changes = (adversarial[rows.start : rows.stop] - test_set.batch(rows)[0] for rows in chunks_of(test_set))
+    return torch.cat([threat.size(each) for each in changes]).masked_fill(scores > 0, torch.inf)
+
+
+def _report_on_corruptions(evaluator: Evaluator, test_set: CorruptedImages) -> Report:
+    """The robust accuracy is the mean, and there are no adversarial images."""
+    whole, count = merged([evaluator.clean(rows).without_images() for rows in chunks_of(test_set)]), len(test_set.clean)
+    found, labels = CorruptionScores.of(whole.verdicts.scores.cpu().numpy(), test_set.record), test_set.labels[:count]
+    return Report(
+        float(found.clean.mean()),
+        float(found.mean.mean()),
+        {name: float(scores.mean()) for name, scores in found.by_corruption.items()},
+        torch.from_numpy(found.mean),
+        None,
+        whole.verdicts.predictions[:count],
+        sorted({*whole.reported_flags, *test_set.corruptions.flags}),
+        whole.passes / count,
+        by_class(found.clean, labels),
+        by_class(found.mean, labels),
     )
 
 

@@ -40,17 +40,20 @@ def run(request: Request | Sequence[Request]) -> Done:
     shown: dict[tuple[str, str], Row] = {}
 
     def work(executor: Executor, experiment: Experiment, done: Done) -> None:
-        for threat in experiment.threats:
-            outline = executor.outline(experiment, threat.eps)
-            suite = complete(experiment, outline, partial(executor.attack, experiment, threat.eps))
+        for place, threat in enumerate(experiment.recorded_threats):
+            outline = executor.outline(experiment, place)
+            suite = complete(experiment, outline, partial(executor.attack, experiment, place))
             rows, paths = update_boards(experiment.workspace.out, RunFolder(outline.path))
-            names = (
-                board_name(experiment.dataset.name, threat.norm, threat.eps, each) for each in ("", experiment.suite)
+            test = experiment.test_of(threat)
+            names = dict.fromkeys(
+                board_name(experiment.dataset.name, **test, suite=each) for each in ("", experiment.suite)
             )
             done.paths += [paths[name] for name in names if name in paths]
             # This run's breaks may have lowered a row that is done already.
             for key in rows.keys() & list(shown):
                 shown[key].update(rows[key])
+            if threat not in experiment.threats:
+                continue
             if (key := (outline.path.name, suite)) in rows:
                 done.rows.append(shown.setdefault(key, rows[key]))
             else:
@@ -125,7 +128,11 @@ def _carry_out(
 
 def _announcement(experiment: Experiment, executor: Executor) -> str:
     request, preset = experiment.request, experiment.workspace.preset
-    parts = [experiment.dataset.name, ", ".join(map(str, experiment.threats)), f"on {executor.describe(experiment)}"]
+    parts = [
+        experiment.dataset.name,
+        experiment.suite if experiment.corrupt else ", ".join(map(str, experiment.threats)),
+        f"on {executor.describe(experiment)}",
+    ]
     if request.preset or (not request.dataset and experiment.workspace.dataset_spec == preset.dataset):
         parts.insert(0, f"Preset {preset.name}" + ("" if request.preset else " (the default on this device)"))
     elif not request.model:

@@ -16,7 +16,7 @@ class Executor:
 
     def __init__(self) -> None:
         # Only the latest is kept, because a recording holds copies of its model on the device.
-        self.recording = lru_cache(1)(Recording.in_sweep)
+        self.recording = lru_cache(1)(Recording.at)
 
     def describe(self, experiment: Experiment) -> str:
         """Where the work will be done, for the first line."""
@@ -29,8 +29,9 @@ class Executor:
     def train(self, experiment: Experiment) -> Path:
         return experiment.training.obtain(experiment.device, experiment.registry.all("observers"))
 
-    def outline(self, experiment: Experiment, eps: float) -> Outline:
-        return self.recording(experiment, eps).outline()
+    def outline(self, experiment: Experiment, place: int) -> Outline:
+        """`place` is one among the experiment's `recorded_threats`."""
+        return self.recording(experiment, place).outline()
 
-    def attack(self, experiment: Experiment, eps: float, job: Job) -> None:
-        self.recording(experiment, eps).attack(job)
+    def attack(self, experiment: Experiment, place: int, job: Job) -> None:
+        self.recording(experiment, place).attack(job)

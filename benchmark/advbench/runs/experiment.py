@@ -11,7 +11,9 @@ from torch import nn
 
 from advbench.base.digests import digest
 from advbench.base.errors import InputError, require
+from advbench.base.numbers import ANY_RADIUS
 from advbench.base.randomness import repeatably
+from advbench.data.corruptions import CorruptedImages
 from advbench.data.image_set import ImageSet
 from advbench.data.preprocessing import Preprocessing
 from advbench.evaluation.attack import DEFAULT_SUITE, Search
@@ -26,7 +28,7 @@ from advbench.runs.model_under_test import ModelSpec, ModelUnderTest, open_model
 from advbench.runs.request import Request, split_list, split_setting
 from advbench.runs.trainings import defense_training, surrogate_training
 from advbench.runs.workspace import Workspace
-from advbench.threats.goal import goal_from
+from advbench.threats.targeted import goal_from
 from advbench.threats.threat import Threat
 from advbench.training.defense import Defense
 
@@ -47,14 +49,45 @@ class Experiment:
         self.settings = self.registry.group_settings(pairs, CONFIGURABLE_KINDS, also=["recipe"])
         self.suite = CUSTOM_SUITE if request.attack else request.suite or DEFAULT_SUITE
         self.searches: dict[str, Search] = self.registry.searches(self.suite, split_list(request.attack), self.settings)
-        self.threats = sorted({self._threat(eps) for eps in split_list(request.eps) or [""]}, key=lambda each: each.eps)
-        self.goal = goal_from(request.reject_class)
+        self.corrupt = None if request.attack else self.registry.get("suites", self.suite).corrupt
+        self._asked = sorted({self._threat(eps) for eps in split_list(request.eps)}, key=lambda each: each.eps)
+        self.threats = self._tested_threats()
+        self.goal = goal_from(request.reject_class, request.target or None)
         self._surrogate: Callable[[str], ModelUnderTest] = cache(self._open_surrogate)
 
     def _threat(self, eps: str) -> Threat:
-        norm = self.registry.threat(self.request.norm, 0).norm
-        require(bool(eps) or norm in self.dataset.eps, f"{self.dataset.name} has no usual {norm} radius. Give --eps.")
-        return self.registry.threat(norm, eps or self.dataset.eps[norm])
+        if not eps:
+            norms = [kind.name for kind in self.registry.threat_kinds(self.request.norm)]
+            for norm in set(norms).difference(self.dataset.eps):
+                raise InputError(f"{self.dataset.name} has no usual {norm} radius. Give --eps.")
+            eps = "+".join(repr(float(self.dataset.eps[norm])) for norm in norms)
+        return self.registry.threat(self.request.norm, eps)
+
+    def _tested_threats(self) -> list[Threat]:
+        """Where no radius is tested, `--eps` only says which to train at."""
+        request = self.request
+        if self.corrupt or any(search.attack.minimal for search in self.searches.values()):
+            is_single = len(self.registry.threat_kinds(request.norm)) == 1 and len(self._asked) < 2
+            require(is_single, f"The {self.suite} suite takes one --norm, and at most one --eps to train at.")
+            is_plain = not (request.target or request.eight_bit)
+            require(is_plain or not self.corrupt, f"Leave out --target and --eight-bit: {self.suite} runs no attack.")
+            return [self.registry.threat(request.norm, ANY_RADIUS, request.eight_bit)]
+        threats = self._asked or [self._threat("")]
+        require(
+            len(threats) == 1 or len(threats[0].members) == 1, "A union takes one --eps. Run the others separately."
+        )
+        return [self.registry.threat(request.norm, each.record["eps"], request.eight_bit) for each in threats]
+
+    @property
+    def recorded_threats(self) -> list[Threat]:
+        """Each gets a run, in this order. A union's members come before it."""
+        return list(dict.fromkeys(each for threat in self.threats for each in (*threat.members, threat)))
+
+    def test_of(self, threat: Threat) -> dict[str, Any]:
+        """The norm and the radius that name a board. Rows of two boards cannot be ranked together."""
+        target = self.goal.record.get("target")
+        norm = self.suite if self.corrupt else threat.record["norm"]
+        return threat.record | {"norm": norm if target is None else f"{norm}, target {target}"}
 
     @property
     def title(self) -> str:
@@ -66,7 +99,9 @@ class Experiment:
     def explicit_request(self) -> Request:
         """The request with the defaults that depend on the machine spelled out, so that it means the same on any."""
         workspace = self.workspace
-        return replace(self.request, preset=workspace.preset.name, dataset=workspace.dataset_spec, n=len(self.test_set))
+        return replace(
+            self.request, preset=workspace.preset.name, dataset=workspace.dataset_spec, n=len(self.test_images)
+        )
 
     @cached_property
     def source_key(self) -> str:
@@ -88,8 +123,8 @@ class Experiment:
     def training(self) -> CachedTraining:
         request = self.request
         kind = Defense if self.wrapper else self.registry.get("defenses", request.defense)
-        only = len(self.threats) == 1 and not request.train_eps
-        threat = self.threats[0] if only else self._threat(request.train_eps)
+        only = len(self._asked) == 1 and not request.train_eps
+        threat = self._asked[0] if only else self._threat(request.train_eps)
         return defense_training(self.workspace, request, self.title, kind, threat, self.settings, self._recipe_settings)
 
     def _open(self, given: ModelSpec, arch: str = "") -> ModelUnderTest:
@@ -144,6 +179,12 @@ class Experiment:
 
     @cached_property
     def test_set(self) -> ImageSet:
+        """All that is scored."""
+        images = self.test_images
+        return CorruptedImages(images, self.corrupt(self.dataset.name, images)) if self.corrupt else images
+
+    @cached_property
+    def test_images(self) -> ImageSet:
         whole, n = self.workspace.split("test", self._preprocessing), self.request.n
         if n is not None and not 1 <= n <= len(whole):
             raise InputError(f"--n is {n}, but the test set of {self.dataset.name} has {len(whole)} images.")
@@ -158,7 +199,7 @@ class Experiment:
     @cached_property
     def held_out(self) -> ImageSet | None:
         """Images that are not scored: the training set, or failing that the rest of the test set."""
-        whole, scored = self.workspace.split("test", self._preprocessing), len(self.test_set)
+        whole, scored = self.workspace.split("test", self._preprocessing), len(self.test_images)
         return self.training_set or (whole.subset(torch.arange(scored, len(whole))) if scored < len(whole) else None)
 
     def evaluator(self, model: Any = None, images: ImageSet | None = None, **options: Any) -> Evaluator:

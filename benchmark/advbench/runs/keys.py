@@ -19,18 +19,21 @@ def describe_run(experiment: Experiment, threat: Threat) -> dict[str, Any]:
     """The fields by which a reader of a board tells one run from another."""
     model = experiment.model
     recipe = list(model.training.get("recipe", []))
-    if (trained_at := model.training.get("threat", threat.record)) != threat.record:
+    tested = {"norm": threat.norm, "eps": threat.record["eps"]}
+    if (trained_at := model.training.get("threat", tested)) != tested:
         norm = "" if trained_at["norm"] == threat.norm else f"{trained_at['norm']}:"
         recipe.append(f"train_eps={norm}{format_eps(trained_at['eps'])}")
     if model.training.get("seed", experiment.seed) != experiment.seed:
         recipe.append(f"train_seed={model.training['seed']}")
     return {
         "defense": experiment.request.name or model.name,
-        "options": " ".join([*model.options, *(f"{name}={value}" for name, value in experiment.goal.record.items())]),
+        "options": " ".join(
+            [*model.options, *(f"{name}={value}" for name, value in experiment.goal.record.items() if name != "target")]
+        ),
         "arch": model.arch,
         "recipe": " ".join(recipe),
         "dataset": experiment.dataset.name,
-        **threat.record,
+        **experiment.test_of(threat),
         "seed": experiment.seed,
         "n": len(experiment.test_set),
     }

@@ -4,9 +4,10 @@ Boards share breaks between runs of one model from the records alone. What is le
 of edited code, of another threat, or of a run that does not say which test images it had.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from advbench.base.digests import digest
 from advbench.base.errors import InputError
+from advbench.base.numbers import ANY_RADIUS
 from advbench.evaluation.chunks import chunks_of
 from advbench.evaluation.evaluator import Evaluator
 from advbench.leaderboard.row_cache import runs_with_weights
@@ -21,7 +23,7 @@ from advbench.results.run_folder import RunFolder
 from advbench.results.run_records import Result, RunRecords
 from advbench.results.schema import DISPUTE, ON_RECORD
 from advbench.results.stored_result import StoredResult
-from advbench.results.worst_case import family_of, is_same_test, worst_scores
+from advbench.results.worst_case import family_of, is_same_test, reach, worst_scores
 from advbench.runs.brought_images import Brought
 from advbench.threats.threat import Threat, per_image
 
@@ -32,7 +34,8 @@ def try_known_breaks(out: Path, run: RunFolder, threat: Threat, code: str, evalu
     own = RunRecords.of(run)
     lowest = worst_scores([own.clean, *own.attacks.values()])
     for source, result in sorted(_untried(own, others), key=lambda pair: pair[1]["attack"] != DISPUTE):
-        kind, key = DISPUTE if result["attack"] == DISPUTE else ON_RECORD, _key(source, result)
+        is_dispute = result["attack"] == DISPUTE and source.run.record["norm"] == run.record["norm"]
+        kind, key = DISPUTE if is_dispute else ON_RECORD, _key(source, result)
         # A dispute is shown whole, even where the run's own attacks have caught up with it.
         hopeful = own.clean["scores"] if kind == DISPUTE else lowest
         # Records often travel without their images.
@@ -58,19 +61,29 @@ def _untried(own: RunRecords, others: list[RunFolder]) -> Iterator[tuple[RunReco
         theirs, count = other.record, min(other.record["n"], ours["n"])
         # Models with no weights of their own all have the same digest of them.
         is_kin = ours["parameters"] or theirs["defense"] == ours["defense"] or theirs["model_key"] == ours["model_key"]
-        if not is_kin or theirs["labels"][:count] != ours["labels"][:count] or not (other.path / "images").is_dir():
+        if (
+            not is_kin
+            or not _may_fit(theirs, ours)
+            or theirs["labels"][:count] != ours["labels"][:count]
+            or not (other.path / "images").is_dir()
+        ):
             continue
         with suppress(InputError):
             source, is_family = RunRecords.of(other), other.counts and family_of(other) == family_of(own.run)
             for result in source.attacks.values():
                 is_placed = own.clean.get("keys") and source.clean.get("keys") and result.get("sizes") is not None
-                is_pooled = is_family and (is_placed or is_same_test(other, own.run))
+                is_pooled = is_family and ((is_placed and reach(theirs, ours)) or is_same_test(other, own.run))
                 if (
                     not is_pooled
                     and _key(source, result) not in held
                     and not own.run.mark(_key(source, result)).exists()
                 ):
                     yield source, result
+
+
+def _may_fit(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> bool:
+    """Whichever break is tried first would stand for the smallest, so a search for those takes only its own kind."""
+    return ours["eps"] != ANY_RADIUS or ours["norm"] == theirs["norm"]
 
 
 def _judged(
@@ -88,7 +101,8 @@ def _judged(
             return places[:0], originals[:0]
         images, originals = images.to(originals.device)[places].float().nan_to_num(0), originals[places]
         # An image that lies just outside this ball is likely to stay a break once it is brought inside.
-        images = torch.where(per_image(threat.contains(images, originals)), images, threat.project(images, originals))
+        if not (inside := threat.contains(images, originals)).all():
+            images = torch.where(per_image(inside), images, threat.snap(threat.project(images, originals), originals))
         admitted = threat.contains(images, originals)
         return places[admitted], images[admitted]
 

@@ -11,6 +11,7 @@ from advbench.base.hardware import describe_machine
 from advbench.base.options import option_values
 from advbench.base.progress import say
 from advbench.base.storage import read_record, slug, write_record
+from advbench.data.corruptions import CorruptedImages
 from advbench.evaluation.attack import Search
 from advbench.evaluation.chunks import chunks_of, merged
 from advbench.evaluation.evaluator import Evaluator
@@ -33,10 +34,16 @@ from advbench.training.checkpoint import copy_trained
 
 
 class Recording:
-    """`smaller` is the same experiment at the next smaller radius, whose breaks are breaks here too."""
+    """`smaller` is the same experiment at the next smaller radius, whose breaks are breaks here too.
 
-    def __init__(self, experiment: Experiment, threat: Threat, smaller: "Recording | None" = None) -> None:
-        self.experiment, self.threat, self.smaller, self.model = experiment, threat, smaller, experiment.model
+    A union attacks nothing itself, and takes the results of its `members`.
+    """
+
+    def __init__(self, experiment: Experiment, threat: Threat) -> None:
+        self.experiment, self.threat, self.model = experiment, threat, experiment.model
+        place = experiment.threats.index(threat) if threat in experiment.threats else 0
+        self.smaller = Recording(experiment, experiment.threats[place - 1]) if place else None
+        self.members = [Recording(experiment, each) for each in threat.members if each != threat]
         self.identity = describe_run(experiment, threat)
         self.key = digest(
             self.identity, experiment.behaviour.key, experiment.test_set.digest, JUDGE_VERSION, *edits_of(threat)
@@ -47,10 +54,8 @@ class Recording:
         self._surrogate: Callable[[Search], Target | None] = cache(self._surrogate_target)
 
     @classmethod
-    def in_sweep(cls, experiment: Experiment, eps: float) -> "Recording":
-        """The recording at one of the experiment's radii, which builds on those at the smaller ones."""
-        *smaller, threat = (each for each in experiment.threats if each.eps <= eps)
-        return cls(experiment, threat, cls.in_sweep(experiment, smaller[-1].eps) if smaller else None)
+    def at(cls, experiment: Experiment, place: int) -> "Recording":
+        return cls(experiment, experiment.recorded_threats[place])
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -59,7 +64,7 @@ class Recording:
         return self.experiment.evaluator()
 
     def _result_name(self, search: Search) -> str:
-        started_from = self.smaller.result_name(search) if self.smaller else None
+        started_from = "+".join(each.result_name(search) for each in (self.smaller, *self.members) if each) or None
         return name_result(self.experiment, self.folder, self.key, search, started_from)
 
     def _surrogate_target(self, search: Search) -> Target | None:
@@ -76,7 +81,8 @@ class Recording:
             if not self.folder.record_path.exists():
                 self._record_run()
         self.folder.add_provenance(method=self._method(), model=self.experiment.behaviour.shared)
-        try_known_breaks(self.out, self.folder, self.threat, self.model.key, lambda: self.evaluator)
+        if not self.experiment.corrupt:
+            try_known_breaks(self.out, self.folder, self.threat, self.model.key, lambda: self.evaluator)
         searches = self.experiment.searches
         options = {option for search in searches.values() for option in search_options(self.experiment, search)}
         columns = {column: self._pending(search) for column, search in searches.items()}
@@ -104,8 +110,8 @@ class Recording:
         experiment = self.experiment
         if experiment.dataset.public or not (training_set := experiment.training_set):
             return []
-        if repeats := experiment.test_set.repeats(training_set):
-            say(f"{repeats:,} of the {len(experiment.test_set):,} test images are in the training set too.")
+        if repeats := experiment.test_images.repeats(training_set):
+            say(f"{repeats:,} of the {len(experiment.test_images):,} test images are in the training set too.")
         return ["test-in-training"] * bool(repeats)
 
     def _record_run(self) -> None:
@@ -132,6 +138,8 @@ class Recording:
             "class_names": list(experiment.dataset.class_names),
             "labels": experiment.test_set.labels.tolist(),
         }
+        if isinstance(test_set := experiment.test_set, CorruptedImages):
+            record |= {"corruptions": test_set.record, "flags": [*record["flags"], *test_set.corruptions.flags]}
         write_record(self.folder.record_path, record)
 
     @cached_property
@@ -146,10 +154,14 @@ class Recording:
             return None
         description = {
             "attack": attack.name,
+            "about": (type(attack).__doc__ or "").strip().partition("\n")[0],
             "view": search.view,
             "options": option_values(attack),
             "version": version_of(attack),
-            "ranks": attack.ranks and not search.view and (attack.escalates or not self._is_masked),
+            "ranks": attack.ranks
+            and not search.view
+            and (attack.escalates or not self._is_masked)
+            and (attack.follows_goal or not self.experiment.goal.record),
             "black_box": attack.black_box,
             "tuned": bool(search.options),
             "code_key": self.model.key,
@@ -164,6 +176,6 @@ class Recording:
         search, evaluator = self.experiment.searches[job.column], self.evaluator
         title, store = f"{self.experiment.title}: {search.name}", self._store(job.result, evaluator)
         smaller = self.smaller._store(self.smaller.result_name(search), evaluator) if self.smaller else None
-        ChunkAttack(title, evaluator, search, self.threat, self._surrogate(search), store, smaller)(
-            job.flags, job.rounds
-        )
+        members = [each._store(each.result_name(search), evaluator) for each in self.members]
+        work = ChunkAttack(title, evaluator, search, self.threat, self._surrogate(search), store, smaller, members)
+        work(job.flags, job.rounds)

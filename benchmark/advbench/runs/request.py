@@ -49,6 +49,8 @@ class Request:
     init: str = ""
     teacher: str = ""
     teacher_weights: str = ""
+    target: str = ""
+    eight_bit: bool = False
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -68,8 +70,8 @@ class Request:
         words, request = ["advbench", "run"], self.anywhere()
         for field in fields(self):
             value = getattr(request, field.name)
-            if value is False:
-                words.append(f"--no-{field.name.replace('_', '-')}")
+            if isinstance(value, bool):
+                words += [f"--{'' if value else 'no-'}{field.name.replace('_', '-')}"] * (value != field.default)
             elif value != field.default:
                 for item in value if isinstance(value, tuple) else [value]:
                     words += [f"--{field.name.replace('_', '-')}", str(item)]

@@ -1,6 +1,8 @@
 """The contract of an attack."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -44,7 +46,7 @@ def check_attack(
     test_set = ArrayImages(images, logits_of(model, images).argmax(1), CLASSES)
     threats = threats or [*filter(search.attack.serves, map(Registry().threat, RADII, RADII.values()))]
     expect(threats, f"{kind.name} serves neither L∞ nor L2. Give the check `threats`.")
-    for threat in threats:
+    for threat in (replace(each, eps=math.inf) if kind.minimal else each for each in threats):
         clean, found = _attack(search, model, views, test_set, threat)
         expect(
             (found.selection < clean.selection).any(),

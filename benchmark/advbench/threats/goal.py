@@ -5,7 +5,7 @@ Logits are draws × images × classes. A loss maps them and the labels to one va
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,15 @@ def predict(logits: Tensor) -> Tensor:
 
 class Goal:
     """Any wrong class is a break. Override `safe_classes` for another goal, and the judge and the losses follow."""
+
+    own_labels: ClassVar[bool] = False
+    """True if attacks are given the labels that `labels_for` makes, which only the goal can read."""
+
+    def labels_for(self, images: Tensor, labels: Tensor, rows: range) -> Tensor:
+        return labels
+
+    def can_break(self, labels: Tensor) -> Tensor:
+        return torch.ones_like(labels, dtype=torch.bool)
 
     def safe_classes(self, labels: Tensor) -> Tensor:
         """Images × k: the predictions that are no break."""
@@ -109,7 +118,3 @@ class AcceptedAndWrong(Goal):
 ANY_WRONG_CLASS = Goal()
 margin = ANY_WRONG_CLASS.margin
 cross_entropy = ANY_WRONG_CLASS.cross_entropy
-
-
-def goal_from(reject_class: int | None) -> Goal:
-    return ANY_WRONG_CLASS if reject_class is None else AcceptedAndWrong(reject_class)

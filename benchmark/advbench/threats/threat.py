@@ -4,22 +4,28 @@ import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from advbench.base.errors import require
-from advbench.base.numbers import format_eps, parse_number
+from advbench.base.numbers import ANY_RADIUS, EIGHT_BIT, format_eps, parse_number
 from advbench.base.randomness import Randomness
+from advbench.data.image_set import as_floats
 
 DEFAULT_NORM = "linf"
+MOMENTUM = 0.6
 
 
 def per_image(values: Tensor) -> Tensor:
     """Shape one value per image so that it broadcasts over a batch of images."""
     return values.view(-1, 1, 1, 1)
+
+
+def is_eight_bit(images: Tensor) -> Tensor:
+    return (images * 255 - (images * 255).round()).abs().amax((1, 2, 3)) < 1e-3
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,11 @@ class Threat(ABC):
     """
 
     name: ClassVar[str]
+    sparse: ClassVar[bool] = False
+    """True if the best changes move a few pixels a long way, so that a gradient predicts their effect poorly."""
     eps: float
+    eight_bit: bool = field(default=False, kw_only=True)
+    """True if only images that an 8-bit file can hold are admissible."""
 
     @abstractmethod
     def size(self, change: Tensor) -> Tensor:
@@ -58,10 +68,14 @@ class Threat(ABC):
     @property
     def record(self) -> dict[str, Any]:
         """How stored files name it."""
-        return {"norm": self.name, "eps": self.eps}
+        return {"norm": self.norm + EIGHT_BIT * self.eight_bit, "eps": ANY_RADIUS if self.eps == math.inf else self.eps}
+
+    @property
+    def members(self) -> tuple["Threat", ...]:
+        return (self,)
 
     def __str__(self) -> str:
-        return f"{self.name} {format_eps(self.eps)}"
+        return f"{self.record['norm']} {format_eps(self.record['eps'])}"
 
     def scaled(self, factor: float) -> Self:
         return replace(self, eps=self.eps * factor)
@@ -73,7 +87,24 @@ class Threat(ABC):
     def contains(self, points: Tensor, images: Tensor) -> Tensor:
         """Whether each point is finite, in [0, 1] and within eps, allowing for rounding and no more."""
         in_range = (points.amin((1, 2, 3)) >= 0) & (points.amax((1, 2, 3)) <= 1)
+        if self.eight_bit:
+            in_range &= is_eight_bit(points)
         return in_range & (self.size(points - images) <= self.eps + self.tolerance(images))
+
+    def snap(self, points: Tensor, images: Tensor) -> Tensor:
+        """Under `eight_bit`, the points rounded to grey levels, after shrinking as far as that needs."""
+        if not self.eight_bit:
+            return points
+        found, change = images, points - images
+        low, high = torch.zeros_like(points[:, :1, :1, :1]), torch.full_like(points[:, :1, :1, :1], 2)
+        for _ in range(10):
+            rounded = as_floats(torch.addcmul(images, middle := (low + high) / 2, change).mul_(255).round_().byte())
+            fits = per_image(self.size(rounded - images) <= self.eps + self.tolerance(images))
+            low, high = torch.where(fits, middle, low), torch.where(fits & (middle < 1), high, middle)
+            found = torch.where(fits, rounded, found)
+            if (low == high).all():
+                break
+        return found
 
     def per_pixel(self, images: Tensor) -> float:
         """How far a pixel of such an image moves when the change is spread as widely as it can be."""
@@ -140,4 +171,26 @@ class Ball:
     def linear_gain(self) -> Callable[[Tensor], Tensor]:
         """For a gradient at the images, the most that a linear function could rise, or an upper bound on that."""
         threat = self.threat
-        return lambda gradient: threat.eps * (gradient * threat.direction(gradient)).sum((1, 2, 3))
+        return lambda gradient: (
+            threat.eps * (gradient * threat.direction(gradient)).sum((1, 2, 3), keepdim=True)
+        ).flatten()
+
+    def heading(self, gradient: Tensor, memory: dict[str, Tensor]) -> Tensor:
+        """A running mean of the gradients, which evens out the kinks of a ReLU network. It overwrites `gradient`."""
+        memory["mean"] = gradient.add_(memory["mean"], alpha=MOMENTUM) if "mean" in memory else gradient
+        return memory["mean"]
+
+    def advance(self, points: Tensor, gradient: Tensor, size: float, memory: dict[str, Tensor]) -> Tensor:
+        """The fast search's next points, before projection. `size` is in units of eps, and `memory` starts empty."""
+        step = self.threat.direction_at(points, self.heading(gradient, memory))
+        eps: Any = self.threat.eps
+        return (
+            torch.addcmul(points, step, eps, value=size) if torch.is_tensor(eps) else points.add(step, alpha=size * eps)
+        )
+
+    def neighbours(self, points: Tensor, gradient: Tensor, count: int, randomness: Randomness) -> Tensor:
+        """Images × count admissible points for a local search to try. Their gradient may guide the choice."""
+        shared, side = randomness.shared(), min(points.shape[2:])
+        signs = randomness.signs(count, points.shape[1], 1, 1).unbind(1)
+        tried = (self.threat.propose(points, self.images, shared.randint(1, side), each, shared) for each in signs)
+        return torch.stack([self.project_(each) for each in tried], 1)

@@ -75,7 +75,13 @@ def _start(training: Training, cpu: torch.device) -> Start:
     for index, progress in enumerate(PROGRESS):
         ids = torch.arange(index * BATCH, (index + 1) * BATCH) % len(labels)
         batch = Batch(
-            pixels[ids], labels[ids], training.threat, BatchNumber(index), progress, ids, **training.teaching(cpu)
+            pixels[ids],
+            labels[ids],
+            training.threat.members[-index],
+            BatchNumber(index),
+            progress,
+            ids,
+            **training.teaching(cpu),
         )
         training.defense.step(model, batch, update)
     rates = [rate for each in optimizers.describe() for rate in each["lr"]] if optimizers else []

@@ -184,9 +184,8 @@ class Trainer:
                 step = number * count + index
                 progress = (step + 0.5) / (self.recipe.epochs * count)
                 self.total_rate += self.optimizers.begin_step(progress)
-                batch = Batch(
-                    images, labels, training.threat, BatchNumber(index), progress, ids, self.log, **self.teaching
-                )
+                threat = training.threat.members[step % len(training.threat.members)]
+                batch = Batch(images, labels, threat, BatchNumber(index), progress, ids, self.log, **self.teaching)
                 training.defense.step(self.model, batch, self._update)
                 self.optimizers.end_step()
                 if self.recipe.average:

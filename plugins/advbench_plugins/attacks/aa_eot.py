@@ -13,6 +13,7 @@ class AutoAttackEOT(Attack):
     """APGD-CE, APGD-DLR, APGD-T and FAB-T, once each. On a random model, gradients are averaged over draws."""
 
     name = "aa_eot"
+    follows_goal = True
     ranks = True
     steps: int = 100
     targets: int = 9
@@ -20,6 +21,10 @@ class AutoAttackEOT(Attack):
 
     def __post_init__(self) -> None:
         require(min(self.steps, self.targets, self.draws) >= 1, "aa_eot's steps, targets and draws must be at least 1.")
+
+    def serves(self, threat: Threat) -> bool:
+        """Its step rules are for threats that move every pixel."""
+        return not threat.sparse
 
     def __call__(
         self, target: Target, images: Tensor, labels: Tensor, threat: Threat, randomness: Randomness

@@ -65,6 +65,7 @@ class BestSoFar:
         if len(rows):
             exact = self.target.at("float32") if isinstance(self.target, Target) else self.target
             draws, labels = self.randomness[rows].fork("compare"), self.labels[rows]
+            points = self.threat.snap(points, self.images[rows])
             logits = exact.logits(points, draws, self.draws)
             values = standardised_margin(self.goal, logits, labels).float().nan_to_num(-3e38)
             self.keep(rows, points, values.masked_fill(exact.broken(points, labels, logits, draws), torch.inf))

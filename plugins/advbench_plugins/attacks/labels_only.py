@@ -25,6 +25,7 @@ class LabelsOnly(Attack):
     """A search that sees only the predicted class."""
 
     name = "labels_only"
+    follows_goal = True
     black_box = True
     queries: int = 5000
 
@@ -56,7 +57,7 @@ class Rays:
     def can_serve(threat: Threat) -> bool:
         """Sizes must grow in proportion along a ray."""
         direction = threat.direction(torch.ones(1, 1, 8, 8))
-        return math.isclose(float(threat.size(direction / 2)), 0.5, rel_tol=1e-3)
+        return not threat.sparse and math.isclose(float(threat.size(direction / 2)), 0.5, rel_tol=1e-3)
 
     def points(self, rows: Tensor | slice, radii: Tensor, directions: Tensor | None = None) -> Tensor:
         directions = self.directions[rows] if directions is None else directions

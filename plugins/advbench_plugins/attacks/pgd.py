@@ -7,6 +7,7 @@ class PGD(Attack):
     """PGD on cross-entropy from a random start. On a random model, gradients are averaged over draws."""
 
     name = "pgd_eot"
+    follows_goal = True
     steps: int = 50
     step_size: float = 0.25
     draws: int = 10

@@ -19,6 +19,7 @@ class Square(Attack):
     """Square, which sees only the model's scores. Those of a random model are averaged over draws."""
 
     name = "square"
+    follows_goal = True
     version = 2
     black_box = True
     queries: int = 5000

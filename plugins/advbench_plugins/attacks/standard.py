@@ -7,7 +7,7 @@ from advbench import Attack, Randomness, Target, Threat, per_image
 from advbench_plugins.attacks.apgd import targeted_dlr
 from advbench_plugins.attacks.square import Square
 
-LIBRARY_NORMS = {"linf": "Linf", "l2": "L2"}
+LIBRARY_NORMS = {"linf": "Linf", "l2": "L2", "l1": "L1"}
 
 
 class Standard(Attack):
@@ -45,7 +45,7 @@ class Standard(Attack):
             targeted.dlr_loss_targeted = lambda logits, true: targeted_dlr(
                 target.goal, logits[None], true, targeted.y_target
             )
-        own_square = norm == "L2" and not _library_can_tile(*images.shape[2:])
+        own_square = norm != "Linf" and not _library_can_tile(*images.shape[2:])
         if own_square:
             library.attacks_to_run.remove("square")
         tracer = sys.gettrace()

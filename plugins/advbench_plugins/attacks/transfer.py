@@ -7,6 +7,7 @@ from advbench import Attack, LossAndGradient, Oracle, Randomness, Threat, ascend
 
 class Transfer(Attack):
     black_box = True
+    follows_goal = True
     steps: int = 7
     step_size: float = 0.25
 

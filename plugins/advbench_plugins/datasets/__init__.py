@@ -10,8 +10,8 @@ from advbench_plugins.datasets.downloaded import downloaded
 from advbench_plugins.datasets.folders import imagenet, open_folder, open_list
 
 FASHION_MINI = Path(__file__).with_name("fashion_mini")
-FASHION_EPS = {"linf": 0.1, "l2": 1.0}
-CIFAR_EPS = {"linf": 8 / 255, "l2": 0.5}
+FASHION_EPS = {"linf": 0.1, "l2": 1.0, "l1": 10, "l0": 8, "patch": 4}
+CIFAR_EPS = {"linf": 8 / 255, "l2": 0.5, "l1": 12, "l0": 20, "patch": 5}
 DIGITS = tuple("0123456789")
 FASHION = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 CIFAR10 = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
@@ -28,7 +28,7 @@ def advbench_datasets() -> list[Dataset]:
             class_names=FASHION,
         ),
         downloaded("fashion-mnist", "FashionMNIST", FASHION_EPS, FASHION, augment=False),
-        downloaded("mnist", "MNIST", {"linf": 0.3, "l2": 2.0}, DIGITS, augment=False),
+        downloaded("mnist", "MNIST", {"linf": 0.3, "l2": 2.0, "l1": 10, "l0": 12, "patch": 5}, DIGITS, augment=False),
         downloaded("svhn", "SVHN", CIFAR_EPS, DIGITS, augment=False),
         downloaded("cifar10", "CIFAR10", CIFAR_EPS, CIFAR10, augment=True),
         downloaded("cifar100", "CIFAR100", CIFAR_EPS, (), augment=True),

@@ -26,7 +26,7 @@ from advbench_plugins.datasets.layout import (
 )
 from advbench_plugins.datasets.paths import PATH_EPS, is_sorted_by_class, name_of, no_training_split, shuffled
 
-IMAGENET_EPS = {"linf": 4 / 255, "l2": 3.0}
+IMAGENET_EPS = {"linf": 4 / 255, "l2": 3.0, "l1": 255, "patch": 20}
 HEADERS_SAMPLED = 500
 
 

@@ -5,7 +5,9 @@ import re
 from collections.abc import Sequence
 from urllib.parse import quote
 
-from advbench.publishing.standings import Board, Entry, Table
+from advbench.publishing.boards import Board
+from advbench.publishing.sheets import Sheet, sheet_of
+from advbench.results.flags import meaning
 from advbench.results.schema import on_one_line
 
 # An underscore between letters is never emphasis, and leaving it alone keeps `pgd_at` readable in the source.
@@ -20,31 +22,37 @@ def _line(cells: Sequence[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _score(table: Table, entry: Entry, column: str) -> str:
-    text = table.text(entry.figure(column))
-    return f"**{text}**" if table.podium(entry, column) == 1 else text
-
-
-def _table(table: Table) -> list[str]:
-    seeds = ["Seeds"] if table.has_seeds else []
-    numeric = [*seeds, "Clean", *map(escaped, table.attacks), "Worst", "95% interval"]
-    lines = [
-        _line(["Rank", "Defense", "Network", "Recipe", *numeric, "Flags"]),
-        _line(["---:", ":---", ":---", ":---", *["---:"] * len(numeric), ":---"]),
+def sheet_markdown(sheet: Sheet) -> str:
+    texts: dict[str, list[str]] = {"Rank": [], "Defense": [], "Network and recipe": [], "Flags": []}
+    for line in sheet.lines:
+        link = quote(line.credit.link, safe=":/?#&=%+@,;~")
+        name = f"[{escaped(line.name)}]({link})" if link else escaped(line.name)
+        for cells, text in zip(
+            texts.values(), (line.rank, name, escaped(line.about), escaped(", ".join(line.flags))), strict=True
+        ):
+            cells.append(text)
+    words = [(title, "---:" if title == "Rank" else ":---", *cells) for title, cells in texts.items() if any(cells)]
+    figures = zip(
+        *([f"**{text}**" if place == 1 else text for text, place in line.cells] for line in sheet.lines), strict=True
+    )
+    numbers = [(escaped(title), "---:", *cells) for title, cells in zip(sheet.header, figures, strict=True)]
+    columns = [
+        *(each for each in words if each[0] != "Flags"),
+        *numbers,
+        *(each for each in words if each[0] == "Flags"),
     ]
-    for entry in table.entries:
-        link = quote(entry.credit.link, safe=":/?#&=%+@,;~")
-        name = f"[{escaped(entry.name)}]({link})" if link else escaped(entry.name)
-        words = [name, *map(escaped, [entry.first["arch"], entry.first["recipe"]])]
-        numbers = [*(str(len(entry.rows)) for _ in seeds), *(_score(table, entry, name) for name in table.columns)]
-        lines.append(_line([entry.rank, *words, *numbers, table.interval_text(entry), escaped(", ".join(entry.flags))]))
-    flags = [f"- {escaped(f'Flag {flag}: {meaning}')}" for flag, meaning in table.flags.items()]
-    return [*lines, "", " ".join(table.notes), *([""] if flags else []), *flags]
+    flags = sorted({flag for line in sheet.lines for flag in line.flags})
+    blocks = [
+        f"## {escaped(sheet.caption)}",
+        "\n".join(map(_line, zip(*columns, strict=True))),
+        " ".join(map(escaped, sheet.notes)),
+        "\n".join(f"- {escaped(f'Flag {flag}: {meaning(flag)}')}" for flag in flags),
+    ]
+    return "\n\n".join(filter(None, blocks))
 
 
 def board_markdown(board: Board) -> str:
-    blocks = [[f"## {escaped(board.title)}, {escaped(table.caption)}", "", *_table(table)] for table in board.tables]
-    return "\n\n".join("\n".join(block) for block in blocks) + "\n"
+    return "\n\n".join(sheet_markdown(sheet_of(board, table)) for table in board.tables) + "\n"
 
 
 def document_markdown(title: str, boards: Sequence[Board]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from advbench.base.errors import InputError
 from advbench.base.numbers import format_eps
 from advbench.base.storage import slug
-from advbench.publishing.standings import Board
+from advbench.publishing.boards import Board
 from advbench.results.run_files import file_name_of
 from advbench.results.schema import Row, attacks_met, is_unreliable
 

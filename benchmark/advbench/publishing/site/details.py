@@ -13,16 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from advbench.base.errors import InputError
+from advbench.base.numbers import ANY_RADIUS
 from advbench.base.storage import read_record
 from advbench.results.run_files import data_files
 from advbench.results.run_folder import CLEAN, RunFolder
 from advbench.results.run_records import Result, RunRecords
-from advbench.results.schema import without_folders
+from advbench.results.schema import BROUGHT, without_folders
 from advbench.results.statistics import by_class
 from advbench.results.stored_images import stored_images, whole_images
-from advbench.results.worst_case import chosen_results, column_of, flattened, pooled, worst_scores
+from advbench.results.worst_case import chosen_results, column_of, flattened, pooled, smallest_breaks, worst_scores
 
 USUAL_EXAMPLES = 6
+LARGE_GAP = 5
 
 
 class ClassScore(NamedTuple):
@@ -47,7 +49,7 @@ class Details:
         self.own, self.run, self.record = own, (run := own.run), own.run.record
         self.results = flattened(pooled(own, family))
         self.labels = np.asarray(self.record["labels"], dtype=int)
-        self.commands = list(dict.fromkeys(_public(suite["command"]) for suite in self.own.suites.values()))
+        self.radii = smallest_breaks(own, family) if self.record["eps"] == ANY_RADIUS else None
         self.has_model = run.model_path.is_dir()
         self.has_images = (run.path / "images").is_dir()
 
@@ -61,14 +63,80 @@ class Details:
                 "name": column_of(result),
                 "accuracy": 100 * result["scores"].mean(),
                 "version": result["version"],
+                "about": str(result.get("about") or ""),
+                "aliases": sorted(self._aliases(result)),
                 "options": result.get("options") or {},
                 "passes": result["passes"] / result["run"].record["n"],
                 "seconds": result["seconds"],
                 "other": None if result["run"] == self.run else result["run"].record,
             }
 
+    def _aliases(self, result: Result) -> set[str]:
+        named = (
+            (column, suite["suite"])
+            for suite in self.own.suites.values()
+            for column, name in suite["columns"].items()
+            if name == result["name"]
+        )
+        return {f"{column} in the {suite} suite" for column, suite in named if column != column_of(result)}
+
+    def reason(self) -> str:
+        """Why the worst case is far below what the weakest white-box attack leaves."""
+        seeing = [
+            each
+            for each in self.results
+            if not each.get("black_box", False) and each["run"] == self.run and each["attack"] not in BROUGHT
+        ]
+        if not seeing or self.radii is not None:
+            return ""
+        accuracy = {column_of(each): 100 * each["scores"].mean() for each in seeing}
+        best = min(seeing, key=lambda each: each["scores"].mean())
+        views = ", ".join(
+            f"{name} ({count:,})"
+            for name, count in dict(best.get("found_by") or {}).items()
+            if count and name != "model"
+        )
+        close = min((each for each in seeing if each is not best), key=lambda each: each["scores"].mean(), default=None)
+        sentences = []
+        if close and accuracy[column_of(close)] > accuracy[column_of(best)] + LARGE_GAP:
+            sentences.append(
+                f"{column_of(best)} leaves {accuracy[column_of(best)]:.1f}%, where the next best attack, "
+                f"{column_of(close)}, leaves {accuracy[column_of(close)]:.1f}%. "
+                "So the higher figures show attacks that the model misleads, and not robustness."
+            )
+        if views:
+            sentences.append(
+                f"{column_of(best)} took gradients from differentiable stand-ins for the model. "
+                f"The images that each broke first: {views}. The real model was scored on all of them."
+            )
+        return " ".join(sentences)
+
+    def commands(self) -> list[tuple[str, str]]:
+        """Each with what it gives. The first gives the lowest figure that this run's own attacks reach."""
+        clean, by_command = self.own.clean, dict[str, tuple[str, list[Result]]]()
+        for suite in self.own.suites.values():
+            results = [self.own.attacks[name] for name in suite["columns"].values() if name in self.own.attacks]
+            by_command[_public(suite["command"])] = suite["suite"], results
+
+        def accuracy(commands: Sequence[str]) -> float:
+            return float(100 * worst_scores([clean, *(r for each in commands for r in by_command[each][1])]).mean())
+
+        ordered, needed = sorted(by_command, key=lambda each: accuracy([each])), list[str]()
+        for command in ordered:
+            needed += [command] * (not needed or accuracy([*needed, command]) < accuracy(needed))
+        if self.record["eps"] == ANY_RADIUS or not needed:
+            return [("This row", command) for command in ordered]
+        is_all = accuracy(needed) <= 100 * worst_scores([clean, *self.results]).mean() + 1e-9
+        title = f"The worst case{'' if is_all else ' of its own attacks'}, {accuracy(needed):.1f}%"
+        others = (
+            (f"The {by_command[each][0]} suite alone, {accuracy([each]):.1f}%", each)
+            for each in ordered
+            if [each] != needed
+        )
+        return [(title, " &&\n".join(needed)), *others]
+
     def classes(self) -> list[ClassScore]:
-        if not self.results:
+        if not self.results or self.radii is not None:
             return []
         clean, worst = (by_class(each, self.labels) for each in (self.own.clean["scores"], worst_scores(self.results)))
         counts = Counter(self.labels.tolist())

@@ -6,17 +6,20 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from advbench.base.numbers import format_eps
 from advbench.leaderboard.lookup import Families
+from advbench.publishing.boards import Board
 from advbench.publishing.site import plots
 from advbench.publishing.site.details import Details, analyses_in
-from advbench.publishing.standings import Board, Entry, Table, threat_of
+from advbench.publishing.standings import Entry, Table, heading, threat_of
 from advbench.results.flags import meaning
 from advbench.results.run_files import file_name_of
 from advbench.results.run_folder import RunFolder
-from advbench.results.schema import OVERALL, Row, attack_columns, without_folders
+from advbench.results.schema import MEDIAN, OVERALL, Row, attack_columns, headline_of, without_folders
+from advbench.results.worst_case import smallest_breaks
 
 _STATIC = Path(__file__).parent / "static"
 
@@ -75,9 +78,12 @@ class Site:
             duration=duration,
             eps=format_eps,
             threat=threat_of,
+            heading=heading,
         )
         self.by_radius: dict[tuple[str, ...], dict[float, float]] = {}
-        for row in (row for board in boards for row in board.rows if row["model_key"]):
+        for row in (
+            row for board in boards for row in board.rows if row["model_key"] and not isinstance(row["eps"], str)
+        ):
             curve = self.by_radius.setdefault(_curve_key(row), {})
             curve[row["eps"]] = min(row["worst"], curve.get(row["eps"], 100))
 
@@ -103,7 +109,18 @@ class Site:
         radii = set.intersection(*map(set, curves))
         return {eps: fmean(curve[eps] for curve in curves) for eps in radii} if len(radii) > 1 else {}
 
+    def _radii(self, row: Row) -> np.ndarray:
+        return smallest_breaks(*self.families.records(self.runs[row["run"]]))
+
     def _curves(self, lines: Sequence[tuple[str, Sequence[Row]]]) -> plots.Curves | None:
+        if lines and headline_of(lines[0][1][0]) == MEDIAN:
+            known = [
+                (name, rows)
+                for name, rows in lines[: plots.MOST_CURVES]
+                if all(row["run"] in self.runs for row in rows)
+            ]
+            radii = [(name, np.concatenate([self._radii(row) for row in rows])) for name, rows in known]
+            return plots.Curves.of_radii(radii, len(lines)) if radii else None
         drawn = [(name, curve) for name, rows in lines if (curve := self._curve(rows))]
         return plots.Curves(drawn) if drawn else None
 
@@ -120,7 +137,14 @@ class Site:
 
         norms = [board.rows[0]["norm"] for board in self.boards]
         same_data = (board for board in self.boards if board.dataset == current.dataset)
-        by_threat = sorted(same_data, key=lambda board: (norms.index(board.rows[0]["norm"]), board.rows[0]["eps"]))
+        by_threat = sorted(
+            same_data,
+            key=lambda board: (
+                norms.index((first := board.rows[0])["norm"]),
+                isinstance(first["eps"], str),
+                first["eps"],
+            ),
+        )
         return {
             "Data": menu(self.boards, lambda board: board.dataset),
             "Threat": menu(by_threat, lambda board: threat_of(board.rows[0])),
@@ -130,7 +154,11 @@ class Site:
     def _board_page(self, board: Board) -> str:
         def figures(table: Table) -> tuple[Table, plots.Scatter | None, plots.Curves | None]:
             lines = [(entry.name, entry.rows) for entry in table.ranked]
-            return table, plots.Scatter(table.ranked) if table.ranked else None, self._curves(lines)
+            return (
+                table,
+                plots.Scatter(table.ranked) if table.ranked and table.headline != MEDIAN else None,
+                self._curves(lines),
+            )
 
         setting = [board.rows[0][name] for name in ("dataset", "norm", "eps")]
         return self.templates.get_template("board.html").render(

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from advbench.base.numbers import format_eps
 from advbench.publishing.standings import Entry
 
 WIDTH, HEIGHT = 480, 330
 LEFT, RIGHT, TOP, BOTTOM = 48, 462, 14, 284
-MOST_LABELS, LONGEST_LABEL = 12, 26
+MOST_LABELS, LONGEST_LABEL = 30, 26
 MOST_CURVES = 8
 _LETTER_WIDTH, _LINE_HEIGHT = 7.2, 14
 
@@ -41,6 +43,10 @@ class Label(NamedTuple):
     y: float
     width: float
 
+    def distance(self, point: tuple[float, float]) -> float:
+        """A reader takes a label for that of the nearest point."""
+        return math.hypot(max(self.x - point[0], 0, point[0] - self.x - self.width), self.y - point[1])
+
     def collides(self, other: "Label") -> bool:
         across = self.x < other.x + other.width and other.x < self.x + self.width
         return across and abs(self.y - other.y) < _LINE_HEIGHT
@@ -62,7 +68,8 @@ class Scatter:
             width = _LETTER_WIDTH * len(text)
             spots = (Label(text, at, y + rise, width) for rise in (0, -15, 15) for at in (x + 9, x - 9 - width))
             inside = (spot for spot in spots if LEFT <= spot.x <= WIDTH - width and TOP - 6 <= spot.y <= BOTTOM)
-            if label := next((spot for spot in inside if not any(map(spot.collides, taken))), None):
+            free = (spot for spot in inside if not any(map(spot.collides, taken)))
+            if label := next((spot for spot in free if min(self.points, key=spot.distance) == (x, y)), None):
                 taken.append(label)
                 self.labels[place] = label
 
@@ -80,6 +87,18 @@ class Curves:
                 ticks[eps] = format_eps(eps)
         self.x = Axis(radii[0], radii[-1], LEFT + 10, RIGHT - 10, ticks)
         self.y = Axis.of_percentages(0, max(worst for _, points in self.lines for _, worst in points), BOTTOM, TOP)
+
+    @classmethod
+    def of_radii(cls, lines: Sequence[tuple[str, np.ndarray]], total: int) -> "Curves":
+        """From each image's smallest break, as far as a round radius that breaks nearly all of them."""
+        far = max(float(np.quantile(np.append(radii[np.isfinite(radii)], 0), 0.95)) for _, radii in lines) or 1
+        unit = 10 ** math.floor(math.log10(far / 5))
+        step = unit * next(each for each in (1, 2, 5, 10) if 5 * each * unit >= far)
+        grid = np.linspace(0, step * math.ceil(far / step), 61).tolist()
+        plot = cls([(name, {eps: 100 * float((radii > eps).mean()) for eps in grid}) for name, radii in lines])
+        plot.x = replace(plot.x, ticks={k * step: f"{k * step:.3g}" for k in range(math.ceil(far / step) + 1)})
+        plot.left_out = total - len(lines)
+        return plot
 
 
 class TrainingCurve:

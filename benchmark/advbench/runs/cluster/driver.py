@@ -72,14 +72,14 @@ class OnRay(Executor):
     def train(self, experiment: Experiment) -> Path:
         return self._gather(experiment, "train", [()])[0]
 
-    def outline(self, experiment: Experiment, eps: float) -> Outline:
-        return self._gather(experiment, "outline", [(eps,)])[0]
+    def outline(self, experiment: Experiment, place: int) -> Outline:
+        return self._gather(experiment, "outline", [(place,)])[0]
 
-    def attack(self, experiment: Experiment, eps: float, job: Job) -> None:
+    def attack(self, experiment: Experiment, place: int, job: Job) -> None:
         # One share for each worker, not one task for each chunk: Ray starts a new process for every task on a GPU.
         chunks, count = list(job.rounds.items()), min(self._slots, len(job.rounds))
-        shares = [chunks[place * len(chunks) // count : (place + 1) * len(chunks) // count] for place in range(count)]
-        self._gather(experiment, "attack", [(eps, replace(job, rounds=dict(share))) for share in shares])
+        shares = [chunks[each * len(chunks) // count : (each + 1) * len(chunks) // count] for each in range(count)]
+        self._gather(experiment, "attack", [(place, replace(job, rounds=dict(share))) for share in shares])
 
     def _gather(self, experiment: Experiment, step: str, calls: Sequence[tuple[Any, ...]]) -> list[Any]:
         tasks = [self._task.remote(*self._orders[experiment], step, *arguments) for arguments in calls]

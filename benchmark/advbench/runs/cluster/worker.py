@@ -44,8 +44,8 @@ def perform(setting: Setting, request: Request, code: str, step: str, *arguments
     return getattr(_IN_PROCESS, step)(experiment, *arguments)
 
 
-def _check_job(experiment: Experiment, eps: float, job: Job) -> None:
-    if _IN_PROCESS.recording(experiment, eps).result_name(experiment.searches[job.column]) != job.result:
+def _check_job(experiment: Experiment, place: int, job: Job) -> None:
+    if _IN_PROCESS.recording(experiment, place).result_name(experiment.searches[job.column]) != job.result:
         raise InputError(f"Two Ray workers disagree on {experiment.title}'s weights or on {job.column}. {_SHARE_IT}")
 
 

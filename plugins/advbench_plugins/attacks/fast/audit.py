@@ -16,6 +16,8 @@ LARGEST_SLOPE_ERROR = 0.3
 AUDITED_SHARE, FEWEST_AUDITED = 0.008, 2
 FURTHER_CLASSES = 4
 MORE_STEPS, OTHER_GRADIENTS, SQUARE_QUERIES = Stage(0, 16), Stage(0, 2), Stage(0, 32)
+RUGGED_OTHER_GRADIENTS, RUGGED_SAMPLE = Stage(0, 12), 3
+"""Dead ReLUs are likely in a rugged model, so it meets the softened view for longer, on a sample this much larger."""
 
 
 def slope_is_off(pairs: Pairs) -> Iterator[bool]:
@@ -37,10 +39,10 @@ def slope_is_off(pairs: Pairs) -> Iterator[bool]:
         yield bool(error.abs().nan_to_num(0, 1e9).double().quantile(0.75) > LARGEST_SLOPE_ERROR)
 
 
-def sample_of_survivors(pairs: Pairs, budget: float) -> Tensor:
+def sample_of_survivors(pairs: Pairs, budget: float, times: int = 1) -> Tensor:
     """The nearest few, as many at random, and the farthest, where a mask that covers only some images would show."""
     best, robust = pairs.best, pairs.best.robust
-    count = max(FEWEST_AUDITED, round(AUDITED_SHARE * budget * len(robust)))
+    count = times * max(FEWEST_AUDITED, round(AUDITED_SHARE * budget * len(robust)))
     ordered = robust[pairs.distance[robust].amin(1).argsort(stable=True)]
     lots = best.randomness[ordered[count:]].fork("audit").uniform(1)[:, 0]
     return torch.cat([ordered[:count], ordered[count:][lots.argsort()[:count]], ordered[-(count // 2) :]]).unique()
@@ -76,7 +78,7 @@ def square_surprises(pairs: Pairs, rows: Tensor) -> bool:
     return surprises(pairs, rows, lambda: run_square(pairs, robust, SQUARE_QUERIES, "audit", from_best=True))
 
 
-def other_gradients_surprise(pairs: Pairs, rows: Tensor, view: Target) -> bool:
+def other_gradients_surprise(pairs: Pairs, rows: Tensor, view: Target, stage: Stage) -> bool:
     nearest = torch.zeros_like(pairs.tried)
     nearest[rows, pairs.distance[rows].argmin(1)] = True
-    return surprises(pairs, rows, lambda: pairs.restart(nearest & pairs.still_robust(), OTHER_GRADIENTS, "audit", view))
+    return surprises(pairs, rows, lambda: pairs.restart(nearest & pairs.still_robust(), stage, "audit", view))

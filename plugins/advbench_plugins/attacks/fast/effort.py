@@ -10,7 +10,8 @@ class Stage:
     """Pairs whose distance is under `within` linearisation errors get `restarts` runs of `steps` steps.
 
     Only an image's `classes` nearest qualify, and `float32` runs avoid bf16. A run starts at random with a step of
-    2 eps or, given `from_best`, at the image's best point with a step of that many eps.
+    2 eps or, given `from_best`, at the image's best point with a step of that many eps. With `wider`, it first takes as
+    many steps at each of those multiples of eps, where it feels units that only a larger change wakes.
     """
 
     within: float
@@ -19,6 +20,7 @@ class Stage:
     float32: bool = False
     classes: int = 1000
     from_best: float = 0.0
+    wider: Sequence[float] = ()
 
     def scaled(self, budget: float) -> "Stage":
         """Half of a change in the budget goes to the threshold, and half to the steps."""
@@ -81,3 +83,13 @@ UNTARGETED = Stage(math.inf, 50)
 REFINEMENT = Stage(2, 20)
 SQUARE = (Stage(math.inf, 100), Stage(2, 500), Stage(0.6, 1500), Stage(0.25, 2500))
 """Square has no gradient to measure an error by, so these thresholds are plain distances."""
+
+SPARSE = Effort(
+    classes=12, reach=2, warm_up=2, follow=Stage(3, 6), stages=(Stage(1, 16, classes=3), Stage(0.3, 30, 2, classes=2))
+)
+AFTER_QUERIES = (
+    Stage(1.2, 10, 2, classes=3, wider=(3, 1.7)),
+    Stage(0.4, 12, 6, classes=2, wider=(3, 1.7)),
+    Stage(0.05, 24, 8, float32=True, classes=1, wider=(3, 1.7, 1.2)),
+    FINISH,
+)

@@ -6,6 +6,7 @@ the wrong point lies just inside the ball, and the search is let loose on that.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -46,7 +47,13 @@ def has_grip(best: BestSoFar, target: Target, sample: Tensor, search: Callable[[
         return not missed
     centres, rows = rays.points(beyond, rays.radii[beyond] - PLANTED_AT * eps), rows[beyond]
     planted, known = (
-        BestSoFar(target, centres, best.labels[rows], best.threat, best.randomness[rows].fork("planted"))
+        BestSoFar(
+            target,
+            centres,
+            best.labels[rows],
+            replace(best.threat, eight_bit=False),
+            best.randomness[rows].fork("planted"),
+        )
         for _ in range(2)
     )
     search(planted)

@@ -12,13 +12,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from advbench import Ascent, BestIterate, Rule, Target, ascend_on
+from advbench import Ascent, BestIterate, LossAndGradient, Rule, Target, ascend, ascend_on
 from advbench_plugins.attacks.best_so_far import BestSoFar, best_of_each
 from advbench_plugins.attacks.fast.effort import Effort, Stage
 
 PIXELS_AT_ONCE = 2**22
 NOISE_ALLOWANCE = 2.0
-MOMENTUM = 0.6
 LEAST_REACH = 0.2
 LEAST_ERROR, MOST_ERROR = 0.06, 1.0
 
@@ -28,17 +27,8 @@ def cosine(first: float, steps: int) -> list[float]:
 
 
 def with_momentum(sizes: Sequence[float]) -> Rule:
-    """Steps along a running mean of the gradients, which evens out the kinks of a ReLU network."""
-
-    def rule(state: Ascent, step: int) -> Tensor:
-        mean = state.memory["mean"] = (
-            state.gradient.add_(state.memory["mean"], alpha=MOMENTUM) if step else state.gradient
-        )
-        return torch.add(
-            state.point, state.threat.direction_at(state.point, mean), alpha=sizes[step] * state.threat.eps
-        )
-
-    return rule
+    """The threat's own steps, which follow a running mean of the gradients."""
+    return lambda state, step: state.ball.advance(state.point, state.gradient, sizes[step], state.memory)
 
 
 class Pairs:
@@ -150,7 +140,29 @@ class Pairs:
         for rows, ranks, attempt in self._pieces(tries):
             rule = with_momentum(cosine(stage.from_best or 2, stage.steps))
             start = self.own.points[rows] if stage.from_best else None
+            if stage.wider:
+                start, rule = (
+                    self._narrowed(view, rows, ranks, stage, tag, attempt),
+                    with_momentum(cosine(1, stage.steps)),
+                )
             self._ascend(view, rows, ranks, tag, rule, stage.steps, start, attempt)
+
+    def _narrowed(
+        self, view: Target, rows: Tensor, ranks: Tensor, stage: Stage, tag: object, attempt: Tensor
+    ) -> Tensor:
+        best, classes, images = self.best, self.classes[rows, ranks], self.best.images[rows]
+        draws = best.randomness[rows].fork(self.name, tag).vary(classes + attempt * view.classes)
+
+        def probe(points: Tensor, _rows: Tensor, step: int) -> LossAndGradient:
+            wanted = best.goal.targeted_margin, best.labels[rows], classes
+            return LossAndGradient(*view.gradient(points, *wanted, randomness=draws.fork(step), draws=self.draws))
+
+        points, rule = images + draws.normal(*images.shape[1:]), with_momentum(cosine(2, stage.steps))
+        for wider in map(best.threat.scaled, stage.wider):
+            points = ascend(
+                probe, wider, images, wider.project(points, images), rule, stage.steps, keep_best=False
+            ).points
+        return best.threat.project(points, images)
 
     def _pieces(self, work: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """The columns of `work`, in pieces that bound the memory. Cuts fall between images."""

@@ -12,10 +12,12 @@ from advbench_plugins.attacks.apgd import apgd_rule
 from advbench_plugins.attacks.best_so_far import COMPARISON_DRAWS, BestSoFar, standardised_margin
 from advbench_plugins.attacks.fast import audit
 from advbench_plugins.attacks.fast.effort import (
+    AFTER_QUERIES,
     REFINEMENT,
     RUGGED_SQUARE,
     RUGGED_STAGES,
     SMOOTHED,
+    SPARSE,
     SQUARE,
     UNDER_NOISE,
     UNTARGETED,
@@ -26,6 +28,7 @@ from advbench_plugins.attacks.fast.effort import (
 from advbench_plugins.attacks.fast.found_views import draws_for, moving, usable
 from advbench_plugins.attacks.fast.gradient_free import halve_by_square, run_differences, run_square
 from advbench_plugins.attacks.fast.halving import Pairs, cosine, with_momentum
+from advbench_plugins.attacks.fast.local_search import is_count, search_locally
 from advbench_plugins.attacks.views.discovery import Discovery
 from advbench_plugins.attacks.views.smoothed import Smoothed
 
@@ -46,7 +49,7 @@ class Search:
 
     def __init__(self, best: BestSoFar, target: Target, budget: float, found: dict[str, Target] | None = None) -> None:
         self.best, self.target, self.budget, self.found = best, target, budget, found
-        self.effort = (UNDER_NOISE if target.randomized else USUAL).scaled(budget)
+        self.effort = (UNDER_NOISE if target.randomized else SPARSE if best.threat.sparse else USUAL).scaled(budget)
         self.draws = max(4, round(EOT_DRAWS * math.sqrt(budget))) * (4 if target.shares_draws else 1)
         self.clean_logits = target.at("float32").logits(best.images, best.randomness.fork("clean"), COMPARISON_DRAWS)
         self.everyone = torch.ones_like(best.broken)
@@ -77,13 +80,16 @@ class Search:
             return
         doubtful = next(slopes := audit.slope_is_off(own := self.tables[-1]))
         # An error that fades with the step may come from a deep network's honest kinks. It escalates, but is no mask.
-        if own.typical_error >= USELESS_ERROR or (doubtful and next(slopes)):
+        if (own.typical_error >= USELESS_ERROR and not self.best.threat.sparse) or (doubtful and next(slopes)):
             flags.add(MASKED)
         # A view whose gradients predict the real model is what escalation would go looking for.
         given = self.tables[: len(target.searched_views)]
         self.is_mended = any(table.typical_error < TRUSTED_ERROR for table in given)
         if (flags & FAULTS or doubtful) and not self.is_mended:
             flags.add(ESCALATED)
+        if self.best.threat.sparse:
+            self._finish_sparse()
+            return
         if ESCALATED not in flags and self.is_suspect:
             self._search_found_views()
         if ESCALATED not in flags and len(self.best.robust):
@@ -99,6 +105,19 @@ class Search:
         if ESCALATED in flags and len(self.best.robust):
             self._escalate()
 
+    def _finish_sparse(self) -> None:
+        if self.is_suspect:
+            self._search_found_views()
+        if len(rows := self.best.robust):
+            self.pooled().observe(rows, self.best.points[rows])
+            search_locally(pairs := self.pooled(), rows, self.budget)
+            pairs.least_error = 1
+            # A whole number of pixels cannot be narrowed bit by bit.
+            for place, stage in enumerate(() if is_count(self.best.threat, self.best.images) else AFTER_QUERIES):
+                pairs.restart(
+                    pairs.qualifying(stage := stage.scaled(self.budget), self.everyone), stage, ("after", place)
+                )
+
     def _table(self, name: str, view: Target) -> Pairs:
         best, draws, logits = self.best, self.draws, self.clean_logits
         if view.has_view_logits:
@@ -109,7 +128,9 @@ class Search:
     def _search(self, name: str, view: Target, effort: Effort) -> None:
         tables = self.view_tables if view.has_view_logits else self.tables
         tables.append(self._table(name, view))
+        before = self.best.values.clamp_min(0)
         tables[-1].search(effort, self.everyone, "usual")
+        self.target.found_by[name] += int(((self.best.values > 0) & (before == 0)).sum())
 
     def _search_found_views(self) -> None:
         """A model that they break clearly more often than its own gradients did was masking those."""
@@ -158,9 +179,15 @@ class Search:
         rows = audit.sample_of_survivors(pairs, self.budget)
         if audit.longer_search_surprises(pairs, rows, self.effort):
             flags.add(ESCALATED)
+        stage, times = (
+            (audit.RUGGED_OTHER_GRADIENTS, audit.RUGGED_SAMPLE) if RUGGED in flags else (audit.OTHER_GRADIENTS, 1)
+        )
+        more = audit.sample_of_survivors(pairs, self.budget, times) if times > 1 else rows
         for softened, copies, _ in self.discovery.softened().values():
             with suppress(InputError):
-                if audit.other_gradients_surprise(pairs, rows, self.target.at("plain").through(softened, copies)):
+                if audit.other_gradients_surprise(
+                    pairs, more, self.target.at("plain").through(softened, copies), stage
+                ):
                     flags |= {MASKED, ESCALATED}
         if not self.target.randomized and audit.square_surprises(pairs, rows):
             flags |= {MASKED, ESCALATED}

@@ -1,10 +1,8 @@
 // Sorting, filtering and copying. The pages are complete without them.
 "use strict";
 
-function sortBy(heading) {
+function sortBy(heading, order) {
   const table = heading.closest("table");
-  const flipped = { ascending: "descending", descending: "ascending" };
-  const order = flipped[heading.getAttribute("aria-sort")] ?? heading.dataset.first;
   const sign = order === "ascending" ? 1 : -1;
   const alphabet = new Intl.Collator(undefined, { numeric: true });
   const keyed = [...table.tBodies[0].rows].map((row) => {
@@ -30,7 +28,8 @@ function filter(form) {
     wanted.every((word) => row.querySelector(".name").textContent.toLowerCase().includes(word)) &&
     (!network || row.dataset.network === network) &&
     (!flag || row.dataset.flags.split(" ").includes(flag.trim()));
-  for (const section of document.querySelectorAll(".ranking")) {
+  const sections = [...document.querySelectorAll(".ranking")];
+  for (const section of sections) {
     const rows = [...section.querySelectorAll("tbody tr")];
     const shown = new Set(rows.filter(matches).map((row) => row.dataset.entry));
     for (const each of section.querySelectorAll("[data-entry]")) {
@@ -38,13 +37,35 @@ function filter(form) {
     }
     const all = `${rows.length} ${rows.length === 1 ? "row" : "rows"}`;
     section.querySelector(".count").textContent = shown.size < rows.length ? `${shown.size} of ${all}` : all;
-    section.querySelector(".nothing").hidden = shown.size > 0;
+    const names = rows.filter(matches).map((row) => row.querySelector(".name a").textContent);
+    for (const each of section.querySelectorAll("[data-name]")) {
+      each.classList.toggle("filtered", !names.includes(each.dataset.name));
+    }
+    section.classList.toggle("few", shown.size < Math.min(rows.length, 5));
+    section.hidden = shown.size === 0;
   }
+  document.querySelector(".nothing").hidden = sections.some((section) => !section.hidden);
 }
 
-for (const heading of document.querySelectorAll("th[data-first]")) {
-  heading.addEventListener("click", () => sortBy(heading));
-}
+// Each table's order is kept in the history, so that Back returns to it.
+const headings = [...document.querySelectorAll("th[data-first]")];
+headings.forEach((heading, place) => {
+  if (history.state?.[place]) sortBy(heading, history.state[place]);
+  heading.addEventListener("click", () => {
+    const flipped = { ascending: "descending", descending: "ascending" };
+    sortBy(heading, flipped[heading.getAttribute("aria-sort")] ?? heading.dataset.first);
+    history.replaceState(headings.map((each) => each.getAttribute("aria-sort")), "");
+  });
+});
+
+// A sticky heading sticks to the box that scrolls sideways, and not to the page.
+addEventListener("scroll", () => {
+  for (const table of document.querySelectorAll(".board")) {
+    const { top, height } = table.getBoundingClientRect();
+    const down = Math.max(0, Math.min(-top, height - 2 * table.tHead.offsetHeight));
+    for (const cell of table.tHead.rows[0].cells) cell.style.transform = `translateY(${down}px)`;
+  }
+});
 
 for (const form of document.querySelectorAll(".filters")) {
   form.hidden = false;
