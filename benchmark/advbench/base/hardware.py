@@ -42,15 +42,17 @@ def full_precision(device: torch.device) -> Iterator[None]:
     )
     reduced = [kernel for kernel in kernels if kernel.fp32_precision in ("tf32", "bf16")]
     with ExitStack() as stack:
-        for kernel in kernels:
+        for kernel in kernels if reduced else ():
             stack.callback(setattr, kernel, "fp32_precision", kernel.fp32_precision)
         # torch refuses to read its older switches once they disagree with the newer ones, and models may read them.
         with suppress(RuntimeError):
-            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            backends.cudnn.allow_tf32 = False
+            if backends.cudnn.allow_tf32:
+                stack.callback(setattr, backends.cudnn, "allow_tf32", True)
+                backends.cudnn.allow_tf32 = False
         with suppress(RuntimeError):
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("highest")
+            if (before := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, before)
+                torch.set_float32_matmul_precision("highest")
         for kernel in reduced:
             kernel.fp32_precision = "ieee"
         with torch.autocast(device.type, enabled=False):

@@ -129,11 +129,11 @@ def _table_files(
     if "site" in formats:
         files += [(f"tables/{board.name}.csv", board_text(board.rows)) for board in boards]
     if "markdown" in formats:
-        files += [(f"tables/{board.name}.md", markdown.board_markdown(board)) for board in boards]
-        files.append(("leaderboard.md", markdown.document_markdown(title, boards)))
+        texts = {f"tables/{board.name}.md": markdown.board_markdown(board) for board in boards}
+        files += [*texts.items(), ("leaderboard.md", markdown.document_markdown(title, list(texts.values())))]
     if "latex" in formats:
-        files += [(f"tables/{board.name}.tex", latex.board_latex(board)) for board in boards]
-        files.append(("leaderboard.tex", latex.document_latex(title, boards)))
+        texts = {f"tables/{board.name}.tex": latex.board_latex(board) for board in boards}
+        files += [*texts.items(), ("leaderboard.tex", latex.document_latex(title, list(texts.values())))]
     if "robustbench" in formats:
         overall = (board for board in boards if board.suite == OVERALL)
         entries = (entry for board in overall for entry in robustbench.board_entries(board, folder / "robustbench"))

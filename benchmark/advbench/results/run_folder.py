@@ -103,7 +103,9 @@ class RunFolder:
         return {path.stem: read_record(path) for path in sorted((self.path / "suites").glob("[!.]*.json"))}
 
     def write_suite(self, name: str, record: dict[str, Any]) -> None:
-        write_record(self.path / "suites" / f"{name}.json", record)
+        # Writing it again would have the run's rows derived again.
+        if not (path := self.path / "suites" / f"{name}.json").exists() or read_record(path) != record:
+            write_record(path, record)
 
     def chunk_path(self, result: str, start: int) -> Path:
         return self.path / "images" / result / f"{start:08d}.safetensors"

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from advbench.publishing.boards import Board
 from advbench.publishing.sheets import Line, Sheet, sheet_of
@@ -51,13 +52,15 @@ def escaped(text: str) -> str:
     )
 
 
-def _width(text: str) -> float:
-    """A little more than the text takes in the footnote size, in points."""
+@cache
+def _sign_width(sign: str) -> float:
+    """A little more than it takes in the footnote size, in points. A code point is spelled out."""
     widths = {**dict.fromkeys(" .,:;il", 2.8), **dict.fromkeys("mwMW%@±≤=+∞", 8.2)}
-    return sum(
-        widths.get(sign, 7 if sign.isupper() else 4.9) if len(escaped(sign)) < 8 or sign in _SPECIAL else 44
-        for sign in text
-    )
+    return widths.get(sign, 7 if sign.isupper() else 4.9) if len(escaped(sign)) < 8 or sign in _SPECIAL else 44
+
+
+def _width(text: str) -> float:
+    return sum(map(_sign_width, text))
 
 
 def _pieces(text: str, most: float) -> list[str]:
@@ -155,7 +158,7 @@ def board_latex(board: Board) -> str:
     return "\n\n".join(sheet_latex(sheet_of(board, table)) for table in board.tables) + "\n"
 
 
-def document_latex(title: str, boards: Sequence[Board]) -> str:
+def document_latex(title: str, boards: Sequence[str]) -> str:
     preamble = [
         r"\documentclass{article}",
         r"\usepackage{booktabs,longtable}",
@@ -164,4 +167,4 @@ def document_latex(title: str, boards: Sequence[Board]) -> str:
         r"\begin{document}",
         rf"\section*{{{escaped(title)}}}",
     ]
-    return "\n".join([*preamble, "\\clearpage\n".join(map(board_latex, boards)), r"\end{document}", ""])
+    return "\n".join([*preamble, "\\clearpage\n".join(boards), r"\end{document}", ""])

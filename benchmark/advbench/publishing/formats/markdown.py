@@ -55,5 +55,5 @@ def board_markdown(board: Board) -> str:
     return "\n\n".join(sheet_markdown(sheet_of(board, table)) for table in board.tables) + "\n"
 
 
-def document_markdown(title: str, boards: Sequence[Board]) -> str:
-    return "\n".join([f"# {escaped(title)}\n", *map(board_markdown, boards)])
+def document_markdown(title: str, boards: Sequence[str]) -> str:
+    return "\n".join([f"# {escaped(title)}\n", *boards])

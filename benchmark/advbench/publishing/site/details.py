@@ -6,7 +6,7 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -113,27 +113,28 @@ class Details:
 
     def commands(self) -> list[tuple[str, str]]:
         """Each with what it gives. The first gives the lowest figure that this run's own attacks reach."""
-        clean, by_command = self.own.clean, dict[str, tuple[str, list[Result]]]()
+        by_command: dict[str, tuple[str, list[Result]]] = {}
         for suite in self.own.suites.values():
             results = [self.own.attacks[name] for name in suite["columns"].values() if name in self.own.attacks]
             by_command[_public(suite["command"])] = suite["suite"], results
+        if self.record["eps"] == ANY_RADIUS or not by_command:
+            return [("This row", command) for command in by_command]
 
-        def accuracy(commands: Sequence[str]) -> float:
-            return float(100 * worst_scores([clean, *(r for each in commands for r in by_command[each][1])]).mean())
+        @cache
+        def accuracy(*commands: str) -> float:
+            return _accuracy([result for each in commands for result in by_command[each][1]] or [self.own.clean])
 
-        ordered, needed = sorted(by_command, key=lambda each: accuracy([each])), list[str]()
-        for command in ordered:
-            needed += [command] * (not needed or accuracy([*needed, command]) < accuracy(needed))
-        if self.record["eps"] == ANY_RADIUS or not needed:
-            return [("This row", command) for command in ordered]
-        is_all = accuracy(needed) <= 100 * worst_scores([clean, *self.results]).mean() + 1e-9
-        title = f"The worst case{'' if is_all else ' of its own attacks'}, {accuracy(needed):.1f}%"
-        others = (
-            (f"The {by_command[each][0]} suite alone, {accuracy([each]):.1f}%", each)
-            for each in ordered
-            if [each] != needed
-        )
-        return [(title, " &&\n".join(needed)), *others]
+        ordered = sorted(by_command, key=accuracy)
+        needed = ordered[:1]
+        for command in ordered[1:]:
+            needed += [command] * (accuracy(*needed, command) < accuracy(*needed))
+        is_all = not self.results or accuracy(*needed) <= _accuracy(self.results) + 1e-9
+        title = f"The worst case{'' if is_all else ' of its own attacks'}, {accuracy(*needed):.1f}%"
+        others = [each for each in ordered if [each] != needed]
+        return [
+            (title, " &&\n".join(needed)),
+            *((f"The {by_command[each][0]} suite alone, {accuracy(each):.1f}%", each) for each in others),
+        ]
 
     def classes(self) -> list[ClassScore]:
         if not self.results or self.radii is not None:
@@ -181,6 +182,10 @@ class Details:
         pictures = {"original": originals[place], "change": scaled, "adversarial": images[-1]}
         names = self.class_name(int(self.labels[place])), self.class_name(int(result["predictions"][place]))
         return Example(place, *names, column_of(result), {kind: _data_uri(each) for kind, each in pictures.items()})
+
+
+def _accuracy(results: Sequence[Result]) -> float:
+    return float(100 * worst_scores(results).mean())
 
 
 def _public(command: str) -> str:
