@@ -60,10 +60,14 @@ def verify(
             bool(selection.runs or selection.absent),
             f"There is no run in {out}. Name a run folder or an archive, or give --out.",
         )
-        runs = dict.fromkeys(relative for run in selection.runs for relative in _relatives(run, families))
-        found = [_verify(run, selection.listings(run), families, None if records_only else allowed) for run in runs]
+        found: dict[RunFolder, Verification] = {}
+        # Each is checked as soon as it is met, while its records are still in memory.
+        for run in (relative for each in selection.runs for relative in _relatives(each, families)):
+            if run not in found:
+                found[run] = _verify(run, selection.listings(run), families, None if records_only else allowed)
     absent = sorted(selection.absent)
-    return found + [Verification(run, unchecked="It is on a board, but its folder is not here.") for run in absent]
+    unchecked = (Verification(run, unchecked="It is on a board, but its folder is not here.") for run in absent)
+    return [*found.values(), *unchecked]
 
 
 def _relatives(run: RunFolder, families: Families) -> list[RunFolder]:
