@@ -17,7 +17,7 @@ from reference import STORE, counting_passes
 RADII = {
     "resnet2b": {"l1": 2, "l0": 1, "patch": 2},
     "mnist_cnn_a_adv": {"l1": 8, "l0": 8, "patch": 4},
-    # These played no part in choosing the search's settings.
+    # Of these, only resnet4b under L1 played a part in choosing the search's settings.
     "resnet4b": {"l1": 3, "l0": 2, "patch": 2},
     "convex_mnist": {"l1": 10, "l0": 10, "patch": 5},
 }

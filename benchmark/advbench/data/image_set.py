@@ -56,8 +56,7 @@ class ImageSet(ABC):
 
         def contents(images: ImageSet) -> Iterator[bytes]:
             for rows in torch.arange(len(images)).split(1024):
-                pixels = images.pixels(rows).cpu()
-                pixels = pixels if pixels.dtype == torch.uint8 else (pixels * 255).round().byte()
+                pixels = as_bytes(images.pixels(rows).cpu())
                 yield from (hashlib.sha256(image.tobytes()).digest() for image in pixels.numpy())
 
         return sum(map(set(contents(others)).__contains__, contents(self)))
@@ -83,6 +82,14 @@ def as_floats(pixels: Tensor) -> Tensor:
     # CUDA divides by a plain number through its reciprocal, which would put 126 grey levels one bit off the CPU's.
     white = torch.full((), 255.0, device=pixels.device)
     return pixels.float().div_(white) if pixels.dtype == torch.uint8 else pixels.float()
+
+
+def as_bytes(pixels: Tensor) -> Tensor:
+    return pixels if pixels.dtype == torch.uint8 else (pixels * 255).round_().byte()
+
+
+def as_bytes_if_exact(pixels: Tensor) -> Tensor:
+    return levels if torch.equal(as_floats(levels := as_bytes(pixels)), pixels) else pixels
 
 
 class ArrayImages(ImageSet):

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from advbench.base.digests import digest
 from advbench.base.errors import require
-from advbench.data.image_set import ArrayImages, ImageSet, as_floats
+from advbench.data.image_set import ArrayImages, ImageSet, as_bytes_if_exact, as_floats
 from advbench.data.npz import IMAGE_KEYS, LABEL_KEYS
 
 ITEMS_AT_ONCE = 64
@@ -85,8 +85,8 @@ class StreamedImages(ImageSet):
                 "The images differ in size. Resize them in the data set's transform.",
             )
             self.shape, pixels = checked.shape, as_floats(checked.images).cpu().contiguous()
-            is_bytes = torch.equal(as_floats(levels := (pixels * 255).round().byte()), pixels)
-            kept = (levels if is_bytes else pixels).numpy()
+            kept = as_bytes_if_exact(pixels).numpy()
+            is_bytes = kept.dtype == np.uint8
             self._places += [(start, is_bytes) for start in islice(count(self._file.tell(), kept[0].nbytes), len(kept))]
             kept.tofile(self._file)
             labels.append(checked.labels.tolist())

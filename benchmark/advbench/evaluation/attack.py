@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from advbench.base.options import Configurable, changed_options
 from advbench.base.randomness import Randomness
 from advbench.data.corruptions import Corruptions
 from advbench.data.image_set import ImageSet
-from advbench.threats.threat import Threat, per_image
+from advbench.threats.threat import Threat
 
 DEFAULT_SUITE = "fast"
 
@@ -56,8 +55,7 @@ def as_attack(function: Callable[[Any, Tensor, Tensor, float], Tensor]) -> type[
 
     def call(_self: Attack, target: Any, images: Tensor, labels: Tensor, threat: Threat, _randomness: Any) -> Tensor:
         found = function(target, images.clone(), labels.clone(), threat.eps).detach().to(images)
-        found = torch.where(found.isfinite(), found, images)
-        return torch.where(per_image(threat.contains(found, images)), found, threat.project(found, images))
+        return threat.repaired(found, images)
 
     members = {
         "name": function.__name__,

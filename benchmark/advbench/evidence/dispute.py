@@ -49,7 +49,7 @@ def judge(row: str | Path, images: Any, out: str | Path = ".", *, by: str = "", 
     from advbench.runs.brought_images import Brought
 
     run = find_run(row, Path(out))
-    require(not run.withdrawal_path.exists(), f"{run.name} is withdrawn, so it is on no board to be lowered.")
+    require(run.is_listed, f"{run.name} is withdrawn, so it is on no board to be lowered.")
     require(
         run.record["eps"] != ANY_RADIUS,
         f"{run.name} has no radius. Judge a row that has one: its breaks count here too.",

@@ -114,7 +114,7 @@ class _Selection:
 
     def add_folder(self, home: Path) -> None:
         present, listed = RunFolder.all_in(home), self._boards_in(home)
-        self.runs += [run for run in present if run.name in listed or not run.withdrawal_path.exists()]
+        self.runs += [run for run in present if run.name in listed or run.is_listed]
         self.absent |= set(listed).difference(run.name for run in present)
 
     def _add_board(self, path: Path) -> None:

@@ -21,7 +21,7 @@ def find_runs(name: str | Path, out: Path, *, withdrawn: bool = False) -> list[R
     for path in (Path(name).expanduser(), out / "runs" / name):
         if (path / "run.json").is_file():
             return [RunFolder(path.resolve())]
-    runs = [run for run in RunFolder.all_in(out.resolve()) if run.withdrawal_path.exists() == withdrawn]
+    runs = [run for run in RunFolder.all_in(out.resolve()) if run.is_listed != withdrawn]
     if not runs:
         kind = "withdrawn runs" if withdrawn else "runs"
         raise InputError(f"{name} is not a run folder, and {out / 'runs'} has no {kind}. Check the path, or --out.")
@@ -48,7 +48,7 @@ def find_run(name: str | Path, out: Path, *, withdrawn: bool = False) -> RunFold
 
 
 class Families:
-    """Each run's family: itself, and the runs beside it that attack the same model under the same kind of threat."""
+    """Each run's family: itself, and the runs beside it that attack the same model with the same goal."""
 
     def __init__(self) -> None:
         self._by_out: dict[Path, dict[str, list[RunFolder]]] = {}

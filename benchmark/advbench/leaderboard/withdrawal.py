@@ -17,7 +17,7 @@ def withdraw(row: str | Path, out: str | Path = ".", *, reason: str = "", undo: 
     require(home is not None, f"{run.path} is not in a runs/ folder, so it is on no board.")
     assert home is not None
     if undo:
-        require(run.withdrawal_path.exists(), f"{run.name} is not withdrawn.")
+        require(not run.is_listed, f"{run.name} is not withdrawn.")
         run.withdrawal_path.unlink()
         # It was asked for, so the command that replaced it must not do so again.
         run.add_provenance(origins=sorted({*run.provenance().get("origins", []), "kept"}))

@@ -86,13 +86,13 @@ def _same_models(entry: Entry, table: Table) -> Entry | None:
     return next(same, None) or _entry(named, table)
 
 
-def _add_class(entry: Entry, column: str, runs: Mapping[str, RunFolder]) -> None:
+def _add_class(entry: Entry, column: str, runs: Mapping[str, RunFolder], families: Families) -> None:
     for row in entry.rows:
         require(
             row["run"] in runs and not row["suite"], f"{column} needs an overall board, and {row['run']}'s records."
         )
         run = runs[row["run"]]
-        accuracy = by_class(worst_scores(flattened(Families().pooled(run))), run.record["labels"]).get(int(column[6:]))
+        accuracy = by_class(worst_scores(flattened(families.pooled(run))), run.record["labels"]).get(int(column[6:]))
         entry.supplied.setdefault(column, []).extend([] if accuracy is None else [percent(accuracy)])
 
 
@@ -100,8 +100,9 @@ def _cells(column: str, table: Table, entries: Sequence[Entry | None], runs: Map
     present = [entry for entry in entries if entry]
     known = {*table.columns, "worst", *MEASURES, *attack_columns(entry.first for entry in table.entries)}
     if re.fullmatch(r"class \d+", column):
+        families = Families()
         for entry in (each for each in present if column not in each.supplied):
-            _add_class(entry, column, runs)
+            _add_class(entry, column, runs, families)
     elif column == "interval":
         return [Cell(table.interval_text(entry) if entry else "–") for entry in entries]
     elif column not in known:

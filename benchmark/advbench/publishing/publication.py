@@ -102,7 +102,7 @@ def _board_paths(source: Path) -> list[Path]:
 
 
 def _is_withdrawn(row: Row, homes: Sequence[Path]) -> bool:
-    return any(RunFolder(home / "runs" / file_name_of(row["run"])).withdrawal_path.exists() for home in homes)
+    return not all(RunFolder(home / "runs" / file_name_of(row["run"])).is_listed for home in homes)
 
 
 def _runs_at_hand(boards: Sequence[Board], homes: Sequence[Path]) -> dict[str, RunFolder]:

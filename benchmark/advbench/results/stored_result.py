@@ -10,7 +10,7 @@ from torch import Tensor
 
 from advbench.base.errors import InputError
 from advbench.base.storage import opened_tensors, read_tensor_record, write_record, write_tensors
-from advbench.data.image_set import ImageSet, as_floats
+from advbench.data.image_set import ImageSet, as_bytes_if_exact
 from advbench.evaluation.chunks import Outcome
 from advbench.evaluation.judge import Verdicts
 from advbench.results.run_files import checksum
@@ -64,8 +64,8 @@ class StoredResult:
         if changes:
             del tensors["images"]
             tensors |= {name: torch.from_numpy(values) for name, values in changes.packed().items()}
-        elif torch.equal(as_floats(pixels := (tensors["images"] * 255).round().byte()), tensors["images"]):
-            tensors["images"] = pixels
+        else:
+            tensors["images"] = as_bytes_if_exact(tensors["images"])
         rounds = {"earlier_flags": [sorted(flags) for flags in earlier]}
         write_tensors(self.run.chunk_path(self.name, rows.start), tensors, record | rounds)
 

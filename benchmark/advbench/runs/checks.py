@@ -35,7 +35,7 @@ def check_writable(folder: Path, remedy: str = "Choose another --out.") -> None:
 
 
 def check_output(experiment: Experiment) -> None:
-    out = Path(experiment.request.out).expanduser()
+    out = experiment.workspace.out
     for folder in (out, out / "runs", out / "leaderboards"):
         check_writable(folder)
     keep_images_out_of_git(out)

@@ -23,7 +23,8 @@ def read_config(path: str | Path, **overrides: Any) -> list[Request]:
         isinstance(runs, list) and all(isinstance(each, dict) for each in runs),
         f"In {path}, start each run with [[runs]].",
     )
-    shared, given = _options(shared, path, str(path)), {name: getattr(Request(**overrides), name) for name in overrides}
+    shared, overriding = _options(shared, path, str(path)), Request(**overrides)
+    given = {name: getattr(overriding, name) for name in overrides}
     runs = [_options(each, path, f"{path}, run {number}") for number, each in enumerate(runs, 1)]
     defenses = {name for each in (shared, *runs) for name in split_list(each.get("defense", ""))}
     requests = []

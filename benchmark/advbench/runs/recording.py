@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache, cached_property
-from pathlib import Path
 
 from advbench.base.digests import digest
 from advbench.base.hardware import describe_machine
@@ -48,7 +47,7 @@ class Recording:
         self.key = digest(
             self.identity, experiment.behaviour.key, experiment.test_set.digest, JUDGE_VERSION, *edits_of(threat)
         )
-        self.out = Path(experiment.request.out).expanduser()
+        self.out = experiment.workspace.out
         self.folder = RunFolder(self.out / "runs" / f"{slug(self.identity['defense'])}-{self.key[:12]}")
         self.result_name: Callable[[Search], str] = cache(self._result_name)
         self._surrogate: Callable[[Search], Target | None] = cache(self._surrogate_target)

@@ -16,7 +16,7 @@ SUPERSEDED = "superseded"
 
 def origin_of(experiment: Experiment) -> str:
     """Who ran what, and from where. Paths count from the output folder, so a project may be moved."""
-    request, out = experiment.request, Path(experiment.request.out).expanduser().resolve()
+    request, out = experiment.request, experiment.workspace.out.resolve()
     plugin = experiment.registry.entries("defenses")[request.defense].origin if request.defense else ""
     places = [Path.cwd(), *([Path(plugin)] if Path(plugin).is_file() else [])]
     relative = [os.path.relpath(place, out) if place.drive == out.drive else str(place) for place in places]

@@ -13,7 +13,7 @@ from torch import Tensor
 from advbench.base.errors import require
 from advbench.base.numbers import ANY_RADIUS, EIGHT_BIT, format_eps, parse_number
 from advbench.base.randomness import Randomness
-from advbench.data.image_set import as_floats
+from advbench.data.image_set import as_bytes, as_floats
 
 DEFAULT_NORM = "linf"
 MOMENTUM = 0.6
@@ -91,6 +91,11 @@ class Threat(ABC):
             in_range &= is_eight_bit(points)
         return in_range & (self.size(points - images) <= self.eps + self.tolerance(images))
 
+    def repaired(self, points: Tensor, images: Tensor) -> Tensor:
+        """Admissible points as they are, and the others projected. A value that is not finite becomes the image's."""
+        projected = self.project(torch.where(points.isfinite(), points, images), images)
+        return torch.where(per_image(self.contains(points, images)), points, projected)
+
     def snap(self, points: Tensor, images: Tensor) -> Tensor:
         """Under `eight_bit`, the points rounded to grey levels, after shrinking as far as that needs."""
         if not self.eight_bit:
@@ -98,7 +103,7 @@ class Threat(ABC):
         found, change = images, points - images
         low, high = torch.zeros_like(points[:, :1, :1, :1]), torch.full_like(points[:, :1, :1, :1], 2)
         for _ in range(10):
-            rounded = as_floats(torch.addcmul(images, middle := (low + high) / 2, change).mul_(255).round_().byte())
+            rounded = as_floats(as_bytes(torch.addcmul(images, middle := (low + high) / 2, change)))
             fits = per_image(self.size(rounded - images) <= self.eps + self.tolerance(images))
             low, high = torch.where(fits, middle, low), torch.where(fits & (middle < 1), high, middle)
             found = torch.where(fits, rounded, found)

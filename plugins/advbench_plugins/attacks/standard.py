@@ -1,9 +1,8 @@
 import sys
 
-import torch
 from torch import Tensor
 
-from advbench import Attack, Randomness, Target, Threat, per_image
+from advbench import Attack, Randomness, Target, Threat
 from advbench_plugins.attacks.apgd import targeted_dlr
 from advbench_plugins.attacks.square import Square
 
@@ -55,8 +54,7 @@ class Standard(Attack):
             # One of its checks switches off debuggers and coverage.
             sys.settrace(tracer)
         # NaN gradients make it return NaN images.
-        repaired = threat.project(torch.where(found.isfinite(), found, images), images)
-        found = torch.where(per_image(threat.contains(found, images)), found, repaired)
+        found = threat.repaired(found, images)
         if own_square:
             rows = (found == images).flatten(1).all(1)
             found[rows] = Square()(target.oracle(), images[rows], labels[rows], threat, randomness[rows])

@@ -1,12 +1,11 @@
-import random
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from advbench import Ball, Randomness, Threat, per_image
+from advbench import Ball, Randomness, per_image
 from advbench_plugins.threats.guesses import likely_edges, likely_places, places_beside, worth_of
+from advbench_plugins.threats.sparse import CorneredBall, SparseThreat
 
 HALVINGS = 24
 HELD_SHARE, BESIDE_SHARE = 0.2, 0.3
@@ -15,11 +14,10 @@ PIXELS_PER_UNIT = 4
 """A plain step of size eps moves this many pixels for each unit of it."""
 
 
-class L1(Threat):
+class L1(SparseThreat):
     """L1: the pixels' changes add up to at most eps."""
 
     name = "l1"
-    sparse = True
 
     def size(self, change: Tensor) -> Tensor:
         return change.abs().sum((1, 2, 3))
@@ -57,24 +55,17 @@ class L1(Threat):
     def first_guess(self, images: Tensor, randomness: Randomness) -> Tensor:
         return _Diamond(self, images).corner(randomness.normal(*images.shape[1:])) - images
 
-    def propose(self, points: Tensor, images: Tensor, side: int, signs: Tensor, shared: random.Random) -> Tensor:
-        draws = Randomness.for_images(images, shared.getrandbits(32))
-        return self.around(images).neighbours(points, torch.zeros_like(points), 1, draws)[:, 0]
-
 
 @dataclass(frozen=True)
-class _Diamond(Ball):
+class _Diamond(CorneredBall):
     def corner(self, gradient: Tensor) -> Tensor:
-        """The admissible point that raises a linear function the most: the steepest pixels go to their edges."""
+        """The steepest pixels go to their edges."""
         change, eps = ((gradient > 0).float() - self.images).flatten(1), torch.as_tensor(self.threat.eps).view(-1, 1)
         slopes = (gradient.flatten(1) * change.sign()).clamp_min_(0)
         slopes, places = slopes.topk(min(slopes.shape[1], 32 + round(4 * float(eps.max()))))
         room = (moves := change.gather(1, places)).abs() * slopes.sign()
         taken = (eps.to(room.device) - room.cumsum(1) + room).clamp_min_(0).clamp_max_(room)
         return self.images + torch.zeros_like(change).scatter_(1, places, taken * moves.sign()).view(gradient.shape)
-
-    def linear_gain(self) -> Callable[[Tensor], Tensor]:
-        return lambda gradient: (gradient * (self.corner(gradient) - self.images)).sum((1, 2, 3))
 
     def advance(self, points: Tensor, gradient: Tensor, size: float, memory: dict[str, Tensor]) -> Tensor:
         """A Frank–Wolfe step, which needs no projection. From the clean image it goes all the way to the corner."""

@@ -1,20 +1,18 @@
 """What L0 and patches share: a threat chooses some pixel positions, and may give those any colour."""
 
-import random
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from advbench import Ball, Randomness, Threat, require
+from advbench import Randomness, require
+from advbench_plugins.threats.guesses import worth_of
+from advbench_plugins.threats.sparse import CorneredBall, SparseThreat
 
 
-class Repainting(Threat):
-    sparse = True
-
+class Repainting(SparseThreat):
     @abstractmethod
     def choose(self, worth: Tensor) -> Tensor:
         """The admissible positions of most worth, as a mask. Both are images × 1 × height × width."""
@@ -39,26 +37,18 @@ class Repainting(Threat):
         clipped = points.clamp(0, 1)
         return torch.where(self.choose((clipped - images).abs_().sum(1, keepdim=True)), clipped, images)
 
-    def propose(self, points: Tensor, images: Tensor, side: int, signs: Tensor, shared: random.Random) -> Tensor:
-        draws = Randomness.for_images(images, shared.getrandbits(32))
-        return self.around(images).neighbours(points, torch.zeros_like(points), 1, draws)[:, 0]
-
     def first_guess(self, images: Tensor, randomness: Randomness) -> Tensor:
         return self.noise(images, randomness)
 
 
 @dataclass(frozen=True)
-class Canvas(Ball):
+class Canvas(CorneredBall):
     threat: Repainting
 
     def corner(self, gradient: Tensor) -> Tensor:
-        """The admissible point that raises a linear function the most."""
         colours = torch.where(gradient == 0, self.images, (gradient > 0).float())
-        worth = (gradient * (colours - self.images)).sum(1, keepdim=True)
+        worth = worth_of(gradient, self.images).sum(1, keepdim=True)
         return torch.where(self.threat.choose(worth), colours, self.images)
-
-    def linear_gain(self) -> Callable[[Tensor], Tensor]:
-        return lambda gradient: (gradient * (self.corner(gradient) - self.images)).sum((1, 2, 3))
 
     def advance(self, points: Tensor, gradient: Tensor, size: float, memory: dict[str, Tensor]) -> Tensor:
         """The corner for a running mean of the gradients. A smaller step moves that mean less."""

@@ -21,7 +21,7 @@ from advbench.results.run_records import Result, RunRecords
 from advbench.results.schema import BROUGHT, without_folders
 from advbench.results.statistics import by_class
 from advbench.results.stored_images import stored_images, whole_images
-from advbench.results.worst_case import chosen_results, column_of, flattened, pooled, smallest_breaks, worst_scores
+from advbench.results.worst_case import chosen_results, column_of, flattened, pooled, worst_scores
 
 USUAL_EXAMPLES = 6
 LARGE_GAP = 5
@@ -49,7 +49,7 @@ class Details:
         self.own, self.run, self.record = own, (run := own.run), own.run.record
         self.results = flattened(pooled(own, family))
         self.labels = np.asarray(self.record["labels"], dtype=int)
-        self.radii = smallest_breaks(own, family) if self.record["eps"] == ANY_RADIUS else None
+        self._has_no_radius = self.record["eps"] == ANY_RADIUS
         self.has_model = run.model_path.is_dir()
         self.has_images = (run.path / "images").is_dir()
 
@@ -81,13 +81,13 @@ class Details:
         return {f"{column} in the {suite} suite" for column, suite in named if column != column_of(result)}
 
     def reason(self) -> str:
-        """Why the worst case is far below what the weakest white-box attack leaves."""
+        """Whether the best white-box attack is far ahead of the next, and which views it needed."""
         seeing = [
             each
             for each in self.results
             if not each.get("black_box", False) and each["run"] == self.run and each["attack"] not in BROUGHT
         ]
-        if not seeing or self.radii is not None:
+        if not seeing or self._has_no_radius:
             return ""
         accuracy = {column_of(each): 100 * each["scores"].mean() for each in seeing}
         best = min(seeing, key=lambda each: each["scores"].mean())
@@ -117,7 +117,7 @@ class Details:
         for suite in self.own.suites.values():
             results = [self.own.attacks[name] for name in suite["columns"].values() if name in self.own.attacks]
             by_command[_public(suite["command"])] = suite["suite"], results
-        if self.record["eps"] == ANY_RADIUS or not by_command:
+        if self._has_no_radius or not by_command:
             return [("This row", command) for command in by_command]
 
         @cache
@@ -137,7 +137,7 @@ class Details:
         ]
 
     def classes(self) -> list[ClassScore]:
-        if not self.results or self.radii is not None:
+        if not self.results or self._has_no_radius:
             return []
         clean, worst = (by_class(each, self.labels) for each in (self.own.clean["scores"], worst_scores(self.results)))
         counts = Counter(self.labels.tolist())
